@@ -11,6 +11,7 @@ ROW = Vendor(
     library=Library(names=("libnvidia-ml.so.1",), is_kept_loaded=True),
     node_prefixes=("/dev/nvidia",),
     selector_variable="CUDA_VISIBLE_DEVICES",
+    pci_order_env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
     runtime_title="CUDA",
     limiter=Limiter("libgpuyard-cuda.so", "LD_PRELOAD"),
     resources=Resources.after(

@@ -129,6 +129,8 @@ class Vendor(Struct, frozen=True, kw_only=True):
     node_prefixes: tuple[str, ...]
     # The variable that selects devices for a process, by their host-wide names.
     selector_variable: str
+    # With these, its runtime numbers devices by their PCI address, and a number can select one.
+    pci_order_env: dict[str, str] = {}
     # Its runtime finds no device at all if that variable lists them in another order.
     selectors_must_ascend: bool = False
     # Other variables that its frameworks read, and that get the same value.
