@@ -1,0 +1,1 @@
+"""`gpuyard selftest`: the steps that prove gpuyard on a real NVIDIA card."""
