@@ -106,6 +106,7 @@ def test_v1_limits_are_read_by_the_limiter_and_by_resize(rig):
     rig.cli("resize", "w", "--gpu-memory", "3Gi")
     assert rig.beside("info") == ["3008 3072 3072"]
     assert "priority=-2 strict=1" in path.read_text()
+    assert path.read_text().startswith("gpuyard-limits 1\n")
 
 
 def test_v1_annotations_and_cluster_configuration():

@@ -466,7 +466,7 @@ def test_bad_limits_never_mean_unlimited(rig, api):
         (os.urandom(100_000), "is damaged"),
         (with_checksum(body.replace(b"memory=", b"memory=-")), "is damaged"),
         (with_checksum(body.replace(b"memory=", b"memory=" + b"9" * 30)), "is damaged"),
-        (with_checksum(body.replace(b"limits 1", b"limits 2")), "was written by a newer gpuyard"),
+        (with_checksum(body.replace(b"limits 2", b"limits 3")), "was written by a newer gpuyard"),
     ):
         path.unlink(missing_ok=True)
         if content is not None:

@@ -30,6 +30,7 @@ void remember(struct device *device, enum kind kind, u64 key, u64 bytes, void *o
     table_put(&this_process()->table, entry, &replaced);
     /* The driver has used the key again, so it was freed in some way that we do not see. */
     if (replaced.kind != EMPTY && kind != POOLED) refund(&replaced);
+    budget_note_peak(device);
 }
 
 void forget_context(void *context) { table_take_owned(&this_process()->table, context, refund); }
@@ -51,8 +52,10 @@ status hold_begin(struct hold *hold, u64 bytes) {
     if (result) return result;
     struct device *device = hold->device = device_at(ordinal);
     hold->bytes = taken_bytes(bytes);
-    bool has_context = device && (device->contexts || charge_first_context(device, hold->context));
-    return has_context && charge(device, hold->bytes) ? OK : api_out_of_memory();
+    if (!device) return api_out_of_memory();
+    if (!device->contexts && !charge_first_context(device, hold->context))
+        return budget_refuse(device, context_bytes(device) + hold->bytes);
+    return charge(device, hold->bytes) ? OK : budget_refuse(device, hold->bytes);
 }
 
 status hold_end(const struct hold *hold, status result, enum kind kind, const void *key) {
@@ -72,7 +75,7 @@ status hold_end_pitched(struct hold *hold, status result, u64 *address, u64 byte
     } else if (!charge(hold->device, actual - hold->bytes)) {
         ASK(free, *address);
         *address = 0;
-        return hold_end(hold, api_out_of_memory(), LINEAR, NULL);
+        return hold_end(hold, budget_refuse(hold->device, actual - hold->bytes), LINEAR, NULL);
     }
     hold->bytes = actual;
     return hold_end(hold, OK, LINEAR, address);

@@ -59,6 +59,11 @@ static int lock_free_slot(const struct device *device, bool keeps_descriptor) {
     return at;
 }
 
+static void raise_to(_Atomic u64 *figure, u64 value) {
+    for (u64 old = *figure; old < value && !atomic_compare_exchange_weak(figure, &old, value);) {
+    }
+}
+
 static void join(struct device *device, struct usage *usage) {
     int at = lock_free_slot(device, false);
     /* On overlayfs, a mapping is of the file beneath. */
@@ -68,9 +73,7 @@ static void join(struct device *device, struct usage *usage) {
         return;
     }
     usage->slots[at].bytes = 0;
-    u64 used = usage->slots_used;
-    while (used <= (u64)at && !atomic_compare_exchange_weak(&usage->slots_used, &used, at + 1)) {
-    }
+    raise_to(&usage->slots_used, at + 1);
     device->slot = &usage->slots[at];
 }
 
@@ -130,6 +133,21 @@ bool budget_charge(struct device *device, u64 bytes) {
 void budget_adjust(struct device *device, i64 bytes) {
     struct slot *slot = bytes ? budget_slot(device) : NULL;
     if (slot) slot->bytes += bytes;
+}
+
+void budget_note_peak(struct device *device) {
+    struct usage *usage = device->usage;
+    if (!usage || sum(usage) <= usage->peak_bytes) return;
+    clear_the_dead(device);
+    raise_to(&usage->peak_bytes, sum(usage));
+}
+
+status budget_refuse(struct device *device, u64 bytes) {
+    if (device && device->slot && this_process()->has_limits) {
+        device->usage->refusals++;
+        raise_to(&device->usage->wanted_bytes, sum(device->usage) + MIN(bytes, TOO_MANY_BYTES));
+    }
+    return api_out_of_memory();
 }
 
 u64 budget_used_bytes(struct device *device, u64 *limit_bytes) {

@@ -13,7 +13,10 @@ struct usage {
     _Atomic u64 slots_used;
     /* GPU time that the container may still use, and until when it has been added up. */
     _Atomic i64 credit_ns, credited_at_ns;
-    u64 unused[5];
+    /* The most that was charged at once, how many requests were refused, and the largest total
+     * that one of those would have made. They outlast the processes. */
+    _Atomic u64 peak_bytes, refusals, wanted_bytes;
+    u64 unused[2];
     struct slot slots[MOST_PROCESSES];
 };
 
@@ -22,5 +25,10 @@ struct slot *budget_slot(struct device *device);
 bool budget_charge(struct device *device, u64 bytes);
 /* For what the driver has already taken or given back, whatever the limit. */
 void budget_adjust(struct device *device, i64 bytes);
+/* Records the present total if it is the highest so far. For once the driver has given memory. */
+void budget_note_peak(struct device *device);
+/* Records a request that the limit has no room for, and gives the driver's error for that. A NULL
+ * device is one that was not granted. */
+status budget_refuse(struct device *device, u64 bytes);
 /* Both figures. With no valid limits or budget, all of the limit is used. */
 u64 budget_used_bytes(struct device *device, u64 *limit_bytes);

@@ -118,7 +118,7 @@ static status run_with_memory(status (*real)(void *, void *), void *executable, 
         /* A graph that runs again finds its memory in the store. */
         if (need.references && device->graph_bytes >= need.bytes) continue;
         if (charge_with_pools_locked(device, need.bytes)) held_bytes[at] = need.bytes;
-        else result = api_out_of_memory();
+        else result = budget_refuse(device, need.bytes);
     }
     if (!result) result = real(executable, stream);
     for (int at = 0; at < process->count; at++) {
@@ -132,6 +132,7 @@ static status run_with_memory(status (*real)(void *, void *), void *executable, 
             int mode = relax_capture();
             settle_graphs(device);
             restore_capture(mode);
+            budget_note_peak(device);
         }
     }
     return result;

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define LIMITS_VERSION 1
+#define LIMITS_VERSION 2
 const char UNREADABLE_FOR_NOW[] = "cannot be opened for lack of descriptors or memory";
 static const char DAMAGED[] = "is damaged";
 

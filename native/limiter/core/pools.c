@@ -107,7 +107,16 @@ struct request {
     u64 *address;
     size_t bytes;
     void *handle, *stream;
+    /* Set by a try that the limit had no room for: where, and how much more it needed. */
+    struct device *refused_on;
+    u64 refused_bytes;
 };
+
+static status note_no_room(struct request *asked, struct device *device, u64 bytes) {
+    asked->refused_on = device;
+    asked->refused_bytes = bytes;
+    return OUT_OF_MEMORY;
+}
 
 static status call_driver(const struct request *asked) {
     if (asked->from_current) return asked->from_current(asked->address, asked->bytes, asked->stream);
@@ -115,15 +124,16 @@ static status call_driver(const struct request *asked) {
 }
 
 /* Sets `is_too_much` if the pool grew past the limit, which can only be seen afterwards. */
-static status allocate(struct pool *pool, const struct request *asked, bool *is_too_much) {
+static status allocate(struct pool *pool, struct request *asked, bool *is_too_much) {
     struct device *device = pool->device;
-    u64 held_bytes = round_up(asked->bytes, 2 * MIB);
+    u64 held_bytes = round_up(asked->bytes, 2 * MIB), former_bytes = pool->charged_bytes;
     if (!budget_charge(device, held_bytes)) {
         /* The pool will most likely use what it has spare, and grow only by the rest. */
         u64 spare_bytes = MIN(pool->charged_bytes - pool->live_bytes, asked->bytes);
         u64 rest_bytes = round_up(asked->bytes - spare_bytes, 2 * MIB);
         if (spare_bytes && budget_charge(device, rest_bytes)) held_bytes = rest_bytes;
-        else if (!charge_with_pools_locked(device, held_bytes)) return api_out_of_memory();
+        else if (!charge_with_pools_locked(device, held_bytes))
+            return note_no_room(asked, device, held_bytes);
     }
     status result = call_driver(asked);
     if (result) {
@@ -139,7 +149,10 @@ static status allocate(struct pool *pool, const struct request *asked, bool *is_
         bytes = reserved_bytes(pool);
         *is_too_much =
             bytes > pool->charged_bytes && !budget_charge(device, bytes - pool->charged_bytes);
-        if (*is_too_much) budget_adjust(device, bytes - pool->charged_bytes);
+        if (*is_too_much) {
+            budget_adjust(device, bytes - pool->charged_bytes);
+            note_no_room(asked, device, bytes - former_bytes);
+        }
     }
     if (bytes < pool->charged_bytes) budget_adjust(device, bytes - pool->charged_bytes);
     pool->charged_bytes = bytes;
@@ -159,44 +172,50 @@ static status take_back(struct device *device, const struct request *asked) {
     take(&process->pools_lock);
     settle_all(device);
     drop(&process->pools_lock);
-    return api_out_of_memory();
+    return OUT_OF_MEMORY;
 }
 
-static status try_ordered(struct request asked) {
+static status try_ordered(struct request *asked) {
+    asked->refused_on = NULL;
     /* A captured allocation is a node of a graph, and is charged when that runs. */
-    if (!asked.bytes || is_capturing(asked.stream)) return call_driver(&asked);
+    if (!asked->bytes || is_capturing(asked->stream)) return call_driver(asked);
     int ordinal;
-    status result = api_stream_device(meant_stream(asked.stream), &ordinal);
+    status result = api_stream_device(meant_stream(asked->stream), &ordinal);
     if (result) return result;
-    if (asked.from_current && ASK(current_pool, &asked.handle, ordinal))
-        asked.handle = device_at(ordinal); /* With no pool to ask, this names the device's. */
+    if (asked->from_current && ASK(current_pool, &asked->handle, ordinal))
+        asked->handle = device_at(ordinal); /* With no pool to ask, this names the device's. */
 
     struct process *process = this_process();
     bool is_too_much = false;
     take(&process->pools_lock);
-    struct pool *pool = find_pool(asked.handle) ?: adopt_pool(asked.handle, ordinal);
+    struct pool *pool = find_pool(asked->handle) ?: adopt_pool(asked->handle, ordinal);
     struct device *device = pool ? pool->device : NULL;
     if (!pool) result = api_out_of_memory();
-    else result = device ? allocate(pool, &asked, &is_too_much) : call_driver(&asked);
+    else result = device ? allocate(pool, asked, &is_too_much) : call_driver(asked);
     drop(&process->pools_lock);
-    return is_too_much ? take_back(device, &asked) : result;
+    return is_too_much ? take_back(device, asked) : result;
 }
 
-/* A trim cannot give up what the stream has yet to free. */
-static status allocate_ordered(struct request asked) {
-    status result = try_ordered(asked);
-    if (result != OUT_OF_MEMORY) return result;
+static bool has_spare(void) {
     struct process *process = this_process();
-    bool has_spare = false;
+    bool found = false;
     take(&process->pools_lock);
     for (struct pool *pool = process->pools; pool < process->pools + process->pool_count; pool++)
-        has_spare |= pool->charged_bytes - pool->live_bytes >= LEAST_SPARE_BYTES;
+        found |= pool->charged_bytes - pool->live_bytes >= LEAST_SPARE_BYTES;
     drop(&process->pools_lock);
-    if (!has_spare || is_capturing(asked.stream)) return result;
-    int mode = relax_capture();
-    ASK(synchronize, meant_stream(asked.stream));
-    restore_capture(mode);
-    return try_ordered(asked);
+    return found;
+}
+
+/* A trim cannot give up what the stream has yet to free, so a second try waits for the stream. */
+static status allocate_ordered(struct request asked) {
+    status result = try_ordered(&asked);
+    if (result == OUT_OF_MEMORY && has_spare() && !is_capturing(asked.stream)) {
+        int mode = relax_capture();
+        ASK(synchronize, meant_stream(asked.stream));
+        restore_capture(mode);
+        result = try_ordered(&asked);
+    }
+    return asked.refused_on ? budget_refuse(asked.refused_on, asked.refused_bytes) : result;
 }
 
 static void ignore(const struct entry *entry) {}

@@ -34,7 +34,7 @@ status on_create_physical(status (*real)(u64 *, size_t, const struct placement *
     if (!properties || !is_on_device(properties, &ordinal))
         return real(handle, bytes, properties, flags);
     struct hold hold = {device_at(ordinal), NULL, bytes};
-    if (!hold.device || !charge(hold.device, bytes)) return api_out_of_memory();
+    if (!hold.device || !charge(hold.device, bytes)) return budget_refuse(hold.device, bytes);
     status result = real(handle, bytes, properties, flags);
     struct process *process = this_process();
     take(&process->vmm_lock);

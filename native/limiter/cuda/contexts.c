@@ -56,7 +56,7 @@ status begin_context(struct hold *hold, int ordinal) {
     if (charge(hold->device, hold->bytes)) return OK;
     if (this_process()->has_limits && hold->device->slot)
         SAY_ONCE("the share has no room for this process's CUDA context; ask for more GPU memory");
-    return OUT_OF_MEMORY;
+    return budget_refuse(hold->device, hold->bytes);
 }
 
 static status note_context(const struct hold *hold, status result, void **context) {

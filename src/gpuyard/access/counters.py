@@ -10,6 +10,10 @@ from msgspec import Struct
 
 from gpuyard.access.shares import MOST_PROCESSES, SLOT_BYTES, USAGE_HEAD_BYTES
 
+# As in native/limiter/core/budget.h.
+_USAGE_HEAD = "=Q16xQQQ"
+# Whatever a workload writes, its figures fit a signed 64-bit number.
+_MOST = 1 << 60
 # As in native/limiter/cuda/neighbours.h.
 _REPORT = "=qqII"
 _REPORT_LASTS_NS = 1_000_000_000
@@ -17,21 +21,29 @@ _FLOCK = "hhqqi4x"
 
 
 class Charged(Struct, frozen=True):
+    """What a workload's living processes hold of one device, and its record since it started."""
+
     memory_bytes: int
     processes: int
+    # These three outlast the processes. They are 0 in a usage file of version 1.
+    peak_bytes: int = 0
+    # Requests that the limit had no room for, also those that the program recovered from.
+    refusals: int = 0
+    # The largest total that a refused request would have made.
+    wanted_bytes: int = 0
 
 
 def charged(usage_path: str) -> Charged | None:
-    """Of the living, each of whom locks the byte that has its slot's number."""
+    """Read a usage file. A living process locks the byte that has its slot's number."""
     with suppress(OSError, struct.error), open(usage_path, "rb", buffering=0) as file:
         data = file.read(USAGE_HEAD_BYTES + SLOT_BYTES * MOST_PROCESSES)
-        count = min(struct.unpack_from("=Q", data)[0], MOST_PROCESSES)
+        count, *record = struct.unpack_from(_USAGE_HEAD, data)
         sizes = [
             struct.unpack_from("=Q", data, USAGE_HEAD_BYTES + SLOT_BYTES * at)[0]
-            for at in range(count)
+            for at in range(min(count, MOST_PROCESSES))
             if _is_locked(file.fileno(), at)
         ]
-        return Charged(min(sum(sizes), 1 << 60), len(sizes))
+        return Charged(min(sum(sizes), _MOST), len(sizes), *(min(n, _MOST) for n in record))
     return None
 
 

@@ -9,10 +9,10 @@ from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.requests import Grant
 
-LIMITS_VERSION = 1
+LIMITS_VERSION = 2
 # For a whole device beside shares.
 _UNLIMITED_BYTES = 1 << 51
-_HEAD = r"gpuyard-limits 1\nholder (\S+) priority=(-?\d+) strict=([01]) context=(-?\d+)\n"
+_HEAD = r"gpuyard-limits ([12])\nholder (\S+) priority=(-?\d+) strict=([01]) context=(-?\d+)\n"
 _DEVICE = r"device (\S+) ([\w-]+) key=(\S+) memory=(\d+) compute=(\d+)\n"
 
 
@@ -33,6 +33,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     # None leaves it to the limiter's estimate.
     context_bytes: int | None
     devices: tuple[DeviceLimit, ...]
+    # A running workload keeps its version, since its own copy of the limiter reads no newer one.
+    version: int = LIMITS_VERSION
 
     def encode(self) -> bytes:
         from zlib import adler32
@@ -40,7 +42,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         context = -1 if self.context_bytes is None else self.context_bytes
         body = "\n".join(
             [
-                f"gpuyard-limits {LIMITS_VERSION}",
+                f"gpuyard-limits {self.version}",
                 f"holder {self.holder} priority={self.priority} strict={self.strict:d} "
                 f"context={context}",
                 *(
@@ -58,10 +60,11 @@ class Limits(Struct, frozen=True, kw_only=True):
         if not (head := re.match(_HEAD, text)):
             return None
         limits = cls(
-            holder=head[1],
-            priority=int(head[2]),
-            strict=head[3] == "1",
-            context_bytes=None if int(head[4]) < 0 else int(head[4]),
+            version=int(head[1]),
+            holder=head[2],
+            priority=int(head[3]),
+            strict=head[4] == "1",
+            context_bytes=None if int(head[5]) < 0 else int(head[5]),
             devices=tuple(
                 DeviceLimit(vendor, name, key, int(memory), int(compute))
                 for vendor, name, key, memory, compute in re.findall(_DEVICE, text)
