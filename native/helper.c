@@ -4,56 +4,17 @@
  *   helper limit MILLISECONDS COMMAND... run a command that SIGALRM ends
  *   helper connect MILLISECONDS HEX...   open the first of these sockaddrs that answers
  *   helper relay MILLISECONDS HEX...     the same, then join it to stdin and stdout
+ *   helper register-driver ...           list a driver in the loader's cache: see loader_cache.h
  *
  * It uses no libc: it must run in any image, and building one would slow every install.
  */
 
-#if defined(__x86_64__)
-enum { READ = 0, WRITE = 1, SIGPROCMASK = 14, SETITIMER = 38, SOCKET = 41, CONNECT = 42,
-       EXECVE = 59, WAIT4 = 61, SIGTIMEDWAIT = 128, EXIT = 231, PPOLL = 271 };
-
-static long call(long number, long a, long b, long c, long d) {
-    register long r10 __asm__("r10") = d;
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10)
-                     : "rcx", "r11", "memory");
-    return number;
-}
-__asm__(".globl _start\n_start: mov %rsp, %rdi\ncall begin");
-#elif defined(__aarch64__)
-enum { READ = 63, WRITE = 64, SIGPROCMASK = 135, SETITIMER = 103, SOCKET = 198, CONNECT = 203,
-       EXECVE = 221, WAIT4 = 260, SIGTIMEDWAIT = 137, EXIT = 94, PPOLL = 73 };
-
-static long call(long number, long a, long b, long c, long d) {
-    register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b,
-                  x2 __asm__("x2") = c, x3 __asm__("x3") = d;
-    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3) : "memory");
-    return x0;
-}
-__asm__(".globl _start\n_start: mov x0, sp\nbl begin");
-#else
-#error "x86-64 and AArch64 only"
-#endif
+#include "bare.h"
+#include "loader_cache.h"
 
 enum { SIGINT = 2, SIGTERM = 15, SIGCHLD = 17, WNOHANG = 1, SOCK_STREAM = 1, POLLIN = 1 };
 
 static char buffer[16384];
-
-static long length(const char *text) {
-    long count = 0;
-    while (text[count]) count++;
-    return count;
-}
-
-static int starts_with(const char *text, const char *start) {
-    while (*start)
-        if (*text++ != *start++) return 0;
-    return 1;
-}
-
-static int fail(const char *why, int status) {
-    call(WRITE, 2, (long)why, length(why), 0);
-    return status;
-}
 
 /* Where the PID namespace is shared it is process 1, and reaps the orphans. */
 static int hold(void) {
@@ -121,6 +82,7 @@ static int relay(long fd) {
 
 static int dispatch(long count, char **words) {
     if (count == 2 && starts_with(words[1], "hold")) return hold();
+    if (count > 5 && starts_with(words[1], "register-driver")) return register_driver(words + 2);
     if (count < 4) return fail("this is gpuyard's helper, and is not for use by hand\n", 2);
     end_after(words[2]);
     if (starts_with(words[1], "limit")) return run(words + 3, words + count + 1);

@@ -1,14 +1,18 @@
 import json
 import os
+import stat
 import zlib
 
 import pytest
 
 import gpuyard
-from tests.support.engines import ENGINES, IMAGE, Engine, Proxy
+from tests.support import nvml
+from tests.support.driver_image import TRIPLE_FOLDER
+from tests.support.engines import ENGINES, IMAGE, OPENABLE, Engine, Proxy
 from tests.support.kube import MARKS
 
 _LAB = os.environ.get("GPUYARD_TEST_LAB")
+_LIBRARIES = TRIPLE_FOLDER.lstrip("/")
 _PRIORITY = os.getpriority(os.PRIO_PROCESS, 0)
 
 
@@ -103,3 +107,29 @@ def apply(engine, cli, tmp_path):
         return cli("apply", "-f", path, *flags, status=status)
 
     return run
+
+
+@pytest.fixture
+def mknod(sysfs):
+    def make(name, number, mode=0o666, group=0):
+        (path := sysfs.root / "dev" / name).parent.mkdir(parents=True, exist_ok=True)
+        os.mknod(path, stat.S_IFCHR, os.makedev(*number))
+        os.chown(path, 0, group)
+        path.chmod(mode)
+
+    return make
+
+
+@pytest.fixture
+def nvidia(engine, cli, driver, sysfs, mknod):
+    """D3's host: indexes 0 to 3 have the minor numbers 2, 3, 0 and 1."""
+    del cli.env["GPUYARD_SIMULATE"]
+    cards = [nvml.card(index, minor=minor) for index, minor in enumerate((2, 3, 0, 1))]
+    driver(cards)
+    for minor in range(4):
+        mknod(f"nvidia{minor}", OPENABLE if minor == 2 else (195, minor))
+    mknod("nvidiactl", (195, 255))
+    mknod("nvidia-uvm", (510, 0))
+    sysfs.write(_LIBRARIES, **{"libcuda.so.580.95.05": "right", "libcuda.so.535.1": "left over"})
+    sysfs.link(f"{_LIBRARIES}/libcuda.so.1", f"{_LIBRARIES}/libcuda.so.580.95.05")
+    return cards

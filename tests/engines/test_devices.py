@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import stat
 from pathlib import Path
 
 import pytest
@@ -12,44 +11,16 @@ from gpuyard.hardware.vendors import VENDORS
 from gpuyard.system.sysfs import read_text
 from tests.support import captures, nvml, vendors
 from tests.support.cli import eventually
-from tests.support.engines import IMAGE
+from tests.support.driver_image import TRIPLE_FOLDER
+from tests.support.engines import IMAGE, OPENABLE
 
 RUN = "run", "--rm", "--image", IMAGE
-# /dev/kmsg: real, harmless to open, and closed to containers by default.
-OPENABLE = 1, 11
-LIBRARIES = f"usr/lib/{os.uname().machine}-linux-gnu"
 # Its own node opens. The neighbour's is absent, and denied if the container makes it.
 OWN_AND_NEIGHBOUR = """
 ls /dev/nvidia[0-9]*
 true > /dev/nvidia2 && echo opened
 mknod /dev/stolen c 195 3 && (true < /dev/stolen) 2>&1 | grep -o 'not permitted'
 """
-
-
-@pytest.fixture
-def mknod(sysfs):
-    def make(name, number, mode=0o666, group=0):
-        (path := sysfs.root / "dev" / name).parent.mkdir(parents=True, exist_ok=True)
-        os.mknod(path, stat.S_IFCHR, os.makedev(*number))
-        os.chown(path, 0, group)
-        path.chmod(mode)
-
-    return make
-
-
-@pytest.fixture
-def nvidia(engine, cli, driver, sysfs, mknod):
-    """D3's host: indexes 0 to 3 have the minor numbers 2, 3, 0 and 1."""
-    del cli.env["GPUYARD_SIMULATE"]
-    cards = [nvml.card(index, minor=minor) for index, minor in enumerate((2, 3, 0, 1))]
-    driver(cards)
-    for minor in range(4):
-        mknod(f"nvidia{minor}", OPENABLE if minor == 2 else (195, minor))
-    mknod("nvidiactl", (195, 255))
-    mknod("nvidia-uvm", (510, 0))
-    sysfs.write(LIBRARIES, **{"libcuda.so.580.95.05": "right", "libcuda.so.535.1": "left over"})
-    sysfs.link(f"{LIBRARIES}/libcuda.so.1", f"{LIBRARIES}/libcuda.so.580.95.05")
-    return cards
 
 
 def own_and_neighbour(cli, *flags):
@@ -64,7 +35,7 @@ def host_config(cli, *flags):
 
 def test_d3_it_opens_its_own_node_and_is_denied_its_neighbours(cli, nvidia):
     assert own_and_neighbour(cli) == "/dev/nvidia2\nopened\nnot permitted\n"
-    script = f"echo $CUDA_VISIBLE_DEVICES; cat /{LIBRARIES}/libcuda.so.1; ls /dev/nvidia[-c]*"
+    script = f"echo $CUDA_VISIBLE_DEVICES; cat {TRIPLE_FOLDER}/libcuda.so.1; ls /dev/nvidia[-c]*"
     assert cli(*RUN, "--device", "0", "sh", "-c", script).stdout.split() == [
         nvidia[0]["uuid"],
         "right",

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 import gpuyard
 from gpuyard import Check, Container, Mount, Workload
 from gpuyard.access import cdi
-from gpuyard.access.edits import Edits
 from gpuyard.access.host_files import HostFiles
-from gpuyard.access.injection import Means
+from gpuyard.access.injection import ContainerEdits, Means
 from gpuyard.backends.containers import full_name
 from gpuyard.backends.engine import plan, refusals
 from gpuyard.backends.engine.discovery import Engine, candidates
@@ -115,7 +114,7 @@ def test_c6_rootless_podman_keeps_the_users_groups():
     target = plan.Target(engine=replace(PODMAN, rootless=True), means=Means(), log_bytes=1 << 20)
     who = plan.Identity(id="0" * 16, name="w", grace_seconds=1)
     workload = Workload(containers=[Container(image="app")])
-    planned = plan.plan(workload, who, target, {"main": Edits(env={}, groups=(106,))})
+    planned = plan.plan(workload, who, target, {"main": ContainerEdits(env={}, groups=(106,))})
     (config,) = (request["HostConfig"] for request in planned.requests.values())
     assert config["Annotations"] == {"run.oci.keep_original_groups": "1"}
     assert "GroupAdd" not in config

@@ -13,6 +13,8 @@ from pathlib import Path
 LAB = Path(__file__).parents[2] / "tools/lab/lab"
 LAB_TOOLS = os.environ.get("LAB_TOOLS", "/opt/gpu-lab")
 IMAGE = "localhost/lab/busybox:latest"
+# /dev/kmsg: real, harmless to open, and closed to containers by default.
+OPENABLE = 1, 11
 # Per engine: its host in the lab, its socket there, and the variable that names it.
 ENGINES = {
     "docker26": ("docker", "run/docker.sock", "DOCKER_HOST"),

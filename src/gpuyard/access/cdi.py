@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gpuyard.access.edits import Edits, instance_selector
 from gpuyard.access.host_files import HostFiles
+from gpuyard.access.loader_cache import HOOK_NAME, CacheUpdate, install_hook, write_if_changed
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import CannotStart, GpuyardError
 from gpuyard.system.sysfs import list_names
@@ -27,6 +28,7 @@ class _Path(Struct, rename="camel"):
 class _Edits(Struct, rename="camel"):
     device_nodes: list[_Path] | None = None
     mounts: list[_Path] | None = None
+    hooks: list[_Path] | None = None
 
 
 class _Device(Struct, rename="camel"):
@@ -41,9 +43,11 @@ class Spec(Struct, rename="camel"):
 
     @property
     def is_stale(self) -> bool:
-        """After a driver upgrade it names libraries that are gone."""
-        mounts = self.container_edits and self.container_edits.mounts
-        return not all(os.path.exists(mount.host_path) for mount in mounts or ())
+        """After a driver upgrade it names libraries that are gone. A hook may be gone too."""
+        common = self.container_edits or _Edits()
+        paths = [mount.host_path for mount in common.mounts or ()]
+        paths += [hook.path for hook in common.hooks or () if hook.path.endswith(HOOK_NAME)]
+        return not all(map(os.path.exists, paths))
 
     def host_paths(self) -> list[str]:
         """Of every node and mount that it names."""
@@ -114,8 +118,17 @@ def _mounts(sources: Mapping[str, str], access: str) -> list[dict[str, Any]]:
     ]
 
 
-def spec_of(edits: Edits, qualified_name: str) -> dict[str, Any]:
-    """One device that gives a container all of its edits."""
+def _hooks(update: CacheUpdate | None, helper: str | None) -> dict[str, Any]:
+    if not (update and helper):
+        return {}
+    arguments = [HOOK_NAME, *update.arguments("hook")]
+    return {"hooks": [{"hookName": "createContainer", "path": helper, "args": arguments}]}
+
+
+def spec_of(
+    edits: Edits, qualified_name: str, update: CacheUpdate | None = None, helper: str | None = None
+) -> dict[str, Any]:
+    """One device that gives a container all of its edits. `helper` is from `hook_path`."""
     kind, _, name = qualified_name.partition("=")
     read_only, writable = edits.share.mounts() if edits.share else ({}, {})
     # Older runtimes cannot add groups, so the container's own copy of a node is open to all.
@@ -124,6 +137,7 @@ def spec_of(edits: Edits, qualified_name: str) -> dict[str, Any]:
         "env": [f"{variable}={value}" for variable, value in edits.env.items()],
         "deviceNodes": nodes,
         "mounts": _mounts(edits.mounts | read_only, "ro") + _mounts(writable, "rw"),
+        **_hooks(update, helper),
     }
     return {
         "cdiVersion": _VERSION,
@@ -147,8 +161,13 @@ def _partition_edits(device: Device, host: HostFiles) -> dict[str, Any]:
     return {key: value for key, value in both.items() if value}
 
 
-def generate(inventory: Inventory, host: HostFiles) -> list[dict[str, Any]]:
-    """A spec per vendor, in which each device has its index and its id as names."""
+def generate(
+    inventory: Inventory, host: HostFiles, helper: str | None = None
+) -> list[dict[str, Any]]:
+    """A spec per vendor, in which each device has its index and its id as names.
+
+    `helper` is from `hook_path`. Without it, the loader's cache is left as the image has it.
+    """
     specs = []
     for vendor in host.vendors.values():
         devices = [d for d in inventory.walk() if d.vendor == vendor.name and not d.partition_mode]
@@ -165,6 +184,7 @@ def generate(inventory: Inventory, host: HostFiles) -> list[dict[str, Any]]:
             named["all"] = _edits({path: x for each in together for path, x in each.items()})
         row = vendor.injection
         env = [f"{row.runtime_variable}={row.runtime_none}"] if row.runtime_variable else []
+        mounts, update = host.driver(devices)
         specs.append(
             {
                 "cdiVersion": _VERSION,
@@ -173,7 +193,8 @@ def generate(inventory: Inventory, host: HostFiles) -> list[dict[str, Any]]:
                 "containerEdits": {
                     "env": env,
                     **_edits(host.shared_nodes(vendor.name)),
-                    "mounts": _mounts(host.driver_files(devices[0]), "ro"),
+                    "mounts": _mounts(mounts, "ro"),
+                    **_hooks(update, helper),
                 },
             }
         )
@@ -198,20 +219,9 @@ def write(spec: Mapping[str, Any], folder: str) -> str:
 
 
 def save(spec: Mapping[str, Any], path: str) -> None:
-    """An engine that watches the folder never sees half a file."""
-    data = msgspec.json.format(msgspec.json.encode(spec)) + b"\n"
-    with suppress(OSError), open(path, "rb") as old:
-        if old.read() == data:
-            return
-    draft = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(draft, "xb") as file:
-            os.fchmod(file.fileno(), 0o644)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.rename(draft, path)
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
+    """Write the spec, after the helper that its hook names."""
+    parts = spec.get("containerEdits", {}), *(each["containerEdits"] for each in spec["devices"])
+    for hook in (hook for part in parts for hook in part.get("hooks", ())):
+        if hook["path"].endswith(f"/{HOOK_NAME}"):
+            install_hook(hook["path"])
+    write_if_changed(path, msgspec.json.format(msgspec.json.encode(spec)) + b"\n", 0o644)

@@ -8,8 +8,11 @@ from glob import escape, glob
 
 from msgspec.structs import asdict
 
-from gpuyard.hardware.libraries import HOST_FOLDERS, SYSTEM_FOLDERS
+from gpuyard.access.driver_files import find_installation
+from gpuyard.access.loader_cache import CacheUpdate
+from gpuyard.hardware.libraries import HOST_FOLDERS, SYSTEM_FOLDERS, Finder
 from gpuyard.hardware.vendors import Injection, Vendors
+from gpuyard.hardware.vendors.rows import Paravirtual
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import CannotStart
 from gpuyard.system.sysfs import list_names, read_text
@@ -45,7 +48,17 @@ class HostFiles:
         found = (path for each in patterns for path in sorted(glob(escape(self.root) + each)))
         return self._present(path.removeprefix(self.root) for path in found)
 
+    def paravirtual(self, vendor: str) -> Paravirtual | None:
+        """Return how this host reaches the vendor's cards, if it is a guest such as WSL2."""
+        row = self.vendors[vendor].injection
+        guest = row.paravirtual
+        if guest and self._present([guest.node]) and not self._present(row.shared_nodes):
+            return guest
+        return None
+
     def shared_nodes(self, vendor: str) -> dict[str, str]:
+        if self.paravirtual(vendor):
+            return {}
         row = self.vendors[vendor].injection
         stand_ins = self._matching(row.node_stand_ins.values())
         nodes = {name: stand_ins[x] for name, x in row.node_stand_ins.items() if x in stand_ins}
@@ -56,6 +69,8 @@ class HostFiles:
 
     def node_names(self, device: Device) -> list[str]:
         """The nodes without which it cannot be opened."""
+        if guest := self.paravirtual(device.vendor):
+            return [guest.node]
         row = self.vendors[device.vendor].injection
         names = [filled_in(row.node, device)] if row.node else []
         names += [name for name in device.device_nodes if name not in names]
@@ -79,6 +94,9 @@ class HostFiles:
         if row.sibling_nodes and names:
             found = glob(escape(self.root) + filled_in(row.sibling_nodes, device))
             names += [f"{os.path.dirname(names[0])}/{os.path.basename(path)}" for path in found]
+        if row.render_nodes and device.pci_address and device.gpu_instance_id is None:
+            found = glob(escape(self.root) + filled_in(row.render_nodes, device))
+            names += [f"/dev/dri/{os.path.basename(path)}" for path in found]
         optional = (filled_in(pattern, device) for pattern in row.optional_own_nodes)
         return self._present(names) | self._matching(optional)
 
@@ -103,43 +121,44 @@ class HostFiles:
         names = [name for folder in folders for name in list_names(folder)]
         return self._present(f"/dev/infiniband/{name}" for name in names and [*names, "rdma_cm"])
 
-    def driver_files(self, device: Device) -> dict[str, str]:
+    def driver(self, devices: Sequence[Device]) -> tuple[dict[str, str], CacheUpdate | None]:
+        """Return the mounts of one vendor's driver, and what the loader must be told of them."""
+        device = devices[0]
         row = self.vendors[device.vendor].injection
-        files = [f"{name}.so.{device.driver_version}" for name in row.libraries]
         mounts = self._matching((*row.mounts, *row.variant_mounts.get(device.variant or "", ())))
         for path, source in self._matching(row.loadable).items():
             mounts |= {f"{folder}/{os.path.basename(path)}": source for folder in SYSTEM_FOLDERS}
-        if not files:
-            return mounts
-        found = self._present(f"{folder}/{files[0]}" for folder in HOST_FOLDERS)
-        if not found and self._is_complete:
-            raise CannotStart(
-                f"{files[0]} is in none of {', '.join(HOST_FOLDERS)}",
-                "Install the driver's compute libraries, or the vendor's container toolkit.",
-            )
-        mounts |= self._present(f"/usr/bin/{program}" for program in row.programs)
-        for first in list(found.values())[:1]:
-            for name, source in _loadable_names(os.path.dirname(first), files).items():
-                folders = (*SYSTEM_FOLDERS, *row.library_folders)
-                mounts |= {f"{folder}/{name}": source for folder in folders}
-        return mounts
-
-
-def _loadable_names(folder: str, files: Iterable[str]) -> dict[str, str]:
-    """Each library under the names of its links, such as libcuda.so.1, or else under its own."""
-    names = list_names(folder)
-    found: dict[str, str] = {}
-    for file in set(files).intersection(names):
-        source, stem = os.path.realpath(f"{folder}/{file}"), file.partition(".so.")[0] + ".so"
-        links = [
-            name
-            for name in names
-            if name.startswith(stem)
-            and name != file
-            and os.path.realpath(f"{folder}/{name}") == source
-        ]
-        found |= dict.fromkeys(links or [file], source)
-    return dict(sorted(found.items()))
+        if not (row.driver_files and self.exists):
+            return mounts, None
+        guest, version = self.paravirtual(device.vendor), device.driver_version or ""
+        library = self.vendors[device.vendor].library
+        folders = Finder(self.root).host_folders(library) if library else list(HOST_FOLDERS)
+        if guest:
+            folders, mounts = [guest.library_folder], mounts | self._present(guest.mounts)
+        found = find_installation(
+            row.driver_files,
+            version,
+            self.root,
+            folders,
+            required=row.libraries[0],
+            any_version=bool(guest),
+        )
+        if not found.mounts:
+            if self._is_complete:
+                raise CannotStart(
+                    f"{row.libraries[0]}.so.{version} is in none of " + ", ".join(folders),
+                    "Install the driver's compute libraries, or name their folder in the setting "
+                    f"vendors.{device.vendor}.library_folders.",
+                )
+            return mounts, None
+        excluded = row.driver_files.compat_excludes
+        refuses_compat = guest or any(word in each.name for each in devices for word in excluded)
+        update = CacheUpdate(
+            library_names=found.library_names,
+            driver_version=version,
+            compat_folder="" if refuses_compat else row.driver_files.compat_folder,
+        )
+        return mounts | found.mounts, update
 
 
 def _run_all(commands: Iterable[Sequence[str]], root: str) -> None:

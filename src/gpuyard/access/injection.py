@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gpuyard.access import cdi
 from gpuyard.access.edits import Edits, edits_for, possible_vendors
 from gpuyard.access.host_files import HostFiles, filled_in, owning_groups
+from gpuyard.access.loader_cache import CacheUpdate
 from gpuyard.hardware.vendors import VENDORS, Vendor, vendors_of
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import CannotStart
@@ -36,12 +37,18 @@ class Means(Struct, frozen=True, kw_only=True):
     vendors: dict[str, VendorTerms] = {}
 
 
+class ContainerEdits(Edits, frozen=True, kw_only=True):
+    # Set when the mounts include a driver that the image's loader has to learn of.
+    cache_update: CacheUpdate | None = None
+
+
 def container_edits(
     grants: Sequence[Grant], gpus: Gpus, inventory: Inventory, means: Means, *, privileged: bool
-) -> Edits:
+) -> ContainerEdits:
     vendors = vendors_of(means.vendors)
-    edits = edits_for(grants, gpus, inventory, vendors, confined=not privileged)
     host = HostFiles(inventory, means.sysroot, vendors, is_host=means.sysroot_is_host)
+    confined = not (privileged or any(map(host.paravirtual, vendors)))
+    edits = ContainerEdits(**asdict(edits_for(grants, gpus, inventory, vendors, confined=confined)))
     env = no_runtime_devices(possible_vendors(inventory, vendors)) | edits.env
     nodes = host.nic_nodes(edits.nics)
     edits = replace(edits, env=env, nodes=nodes, groups=owning_groups(nodes.values()))
@@ -54,8 +61,12 @@ def container_edits(
 
 
 def _with_devices(
-    edits: Edits, devices: Sequence[Device], inventory: Inventory, host: HostFiles, means: Means
-) -> Edits:
+    edits: ContainerEdits,
+    devices: Sequence[Device],
+    inventory: Inventory,
+    host: HostFiles,
+    means: Means,
+) -> ContainerEdits:
     row = host.vendors[devices[0].vendor].injection
     nodes = host.shared_nodes(devices[0].vendor)
     configs: dict[str, str] = {}
@@ -68,17 +79,21 @@ def _with_devices(
         specs = [s for _, s in cdi.read_specs(means.cdi_folders, row.cdi_kind) if not s.is_stale]
         names = [cdi.name_in(specs, d, inventory, host) if specs else None for d in devices]
         if all(names):
-            return replace(edits, cdi_devices=(*edits.cdi_devices, *filter(None, names)))
+            given = dict.fromkeys((*edits.cdi_devices, *filter(None, names)))
+            return replace(edits, cdi_devices=tuple(given))
     # Nodes that only a runtime's hook allows are denied again when systemd reloads.
     edits = replace(edits, nodes=edits.nodes | nodes, mounts=edits.mounts | configs)
     has_runtime = row.runtime in means.runtimes and not inventory.simulated
     if has_runtime and row.runtime_variable and means.method in ("auto", "runtime"):
         selectors = (filled_in(row.runtime_selector, device) for device in devices)
-        selected = {row.runtime_variable: ",".join(selectors)}
+        # In a guest the runtime can give only the one node, which opens every card.
+        is_guest = host.paravirtual(devices[0].vendor)
+        selected = {row.runtime_variable: "all" if is_guest else ",".join(selectors)}
         return replace(edits, runtime=row.runtime, env=edits.env | row.runtime_env | selected)
     if means.method not in ("auto", "own"):
         raise CannotStart(
             f"device_access is {means.method}, which this engine cannot use for {row.cdi_kind}",
             "Set it to auto. For CDI, enable it in the engine and run `gpuyard cdi generate`.",
         )
-    return replace(edits, mounts=edits.mounts | host.driver_files(devices[0]))
+    mounts, update = host.driver(devices)
+    return replace(edits, mounts=edits.mounts | mounts, cache_update=update or edits.cache_update)

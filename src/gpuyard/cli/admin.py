@@ -20,13 +20,16 @@ def generate(options: Options, output: str | None, dry_run: bool) -> None:
     """Write a spec for each vendor's devices, and print its path."""
     from gpuyard.access import cdi
     from gpuyard.access.host_files import HostFiles
+    from gpuyard.access.loader_cache import hook_path
     from gpuyard.hardware.detection import read_host
     from gpuyard.hardware.vendors import vendors_of
 
     settings = options.settings()
     inventory = read_host(settings, links=False, slow_readings=False)
     host = HostFiles(inventory, settings.sysroot, vendors_of(settings.vendors))
-    if not (specs := cdi.generate(inventory, host)):
+    folder = output or host.root + cdi.FOLDERS[-1]
+    helper = hook_path([folder, f"{host.root}/usr/local/libexec"])
+    if not (specs := cdi.generate(inventory, host, helper)):
         remedy = "`gpuyard devices` says what was found."
         if inventory.simulated:
             remedy = "A simulated host has only the nodes under GPUYARD_SYSROOT."
@@ -35,7 +38,7 @@ def generate(options: Options, output: str | None, dry_run: bool) -> None:
         print_json(specs)
         return
     for spec in specs:
-        click.echo(printable(cdi.write(spec, output or host.root + cdi.FOLDERS[-1])))
+        click.echo(printable(cdi.write(spec, folder)))
 
 
 @click.command()

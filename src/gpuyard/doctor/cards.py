@@ -61,7 +61,7 @@ def check_nodes(host: Host) -> Findings:
             yield without_driver("nodes", vendor)
             continue
         row, found = vendor.injection, []
-        names = dict.fromkeys(row.shared_nodes)
+        names = dict.fromkeys(() if files.paravirtual(vendor.name) else row.shared_nodes)
         for device in (each for card in cards for each in (card, *card.partitions)):
             try:
                 names |= dict.fromkeys(files.node_names(device))

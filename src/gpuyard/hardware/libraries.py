@@ -1,6 +1,7 @@
 """Finds a vendor's library without loading it, so that a vendor that is absent costs nothing."""
 
 import os
+import re
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -10,6 +11,30 @@ _TRIPLE = f"{os.uname().machine}-linux-gnu"
 # Searched by the loader of Debian and of Red Hat, with no cache to update.
 SYSTEM_FOLDERS = (f"/usr/lib/{_TRIPLE}", "/usr/lib64")
 HOST_FOLDERS = (*SYSTEM_FOLDERS, f"/usr/lib/{_TRIPLE}/nvidia/current", "/usr/lib")
+_MOST_LINKS = 40
+
+
+def real_path(root: str, path: str) -> str:
+    """Follow links as if `root` were `/`, and return the result under `root`.
+
+    A host's absolute links, such as Debian's alternatives, would otherwise lead out of a sysroot.
+    """
+    if not root:
+        return os.path.realpath(path)
+    resolved, rest, link_count = "", path.split("/"), 0
+    while rest:
+        part = rest.pop(0)
+        if part == "..":
+            resolved = resolved.rpartition("/")[0]
+        elif part not in ("", "."):
+            step = f"{root}{resolved}/{part}"
+            if link_count < _MOST_LINKS and os.path.islink(step):
+                target, link_count = os.readlink(step), link_count + 1
+                resolved = "" if target.startswith("/") else resolved
+                rest[:0] = target.removeprefix(f"{root}/").split("/")
+            else:
+                resolved += f"/{part}"
+    return root + resolved
 
 
 class Finder:
@@ -24,9 +49,28 @@ class Finder:
         if not library.skips_loader_path:
             if known := next(filter(self._is_on_loader_path, library.names), None):
                 return known
-            folders += [self._root + folder for folder in HOST_FOLDERS if self._root]
+            if self._root:
+                folders += [self._root + folder for folder in self.host_folders(library)]
         paths = (f"{folder}/{name}" for folder in folders for name in library.names)
-        return next(filter(_exists, paths), None)
+        return next(filter(_exists, map(self._inside_root, paths)), None)
+
+    def host_folders(self, library: Library) -> list[str]:
+        """Return each folder that the library may be loaded from, as the host names it."""
+        given = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+        folders = [x.removeprefix(self._root) for x in given if x.startswith(f"{self._root}/")]
+        cache = self._host_loader_cache if self._root else self._loader_cache
+        for name in library.names:
+            pattern = rb"\0(/[^\0]*)/%s(?=\0)" % re.escape(os.fsencode(name))
+            folders += map(os.fsdecode, re.findall(pattern, cache))
+        folders += [path for each in library.folders if (path := _expanded(each)).startswith("/")]
+        return list(dict.fromkeys([*folders, *HOST_FOLDERS]))
+
+    def _inside_root(self, path: str) -> str:
+        """Leave a path as it is unless a link on it leads out of the root."""
+        if not (self._root and path.startswith(f"{self._root}/")):
+            return path
+        real = real_path(self._root, path.removeprefix(self._root))
+        return real if _exists(real) and real != os.path.realpath(path) else path
 
     def folders_needed(self, library: Library) -> list[str]:
         return list(filter(_exists, self._usual((*library.folders, *library.needs_folders))))
@@ -43,11 +87,19 @@ class Finder:
 
     @cached_property
     def _loader_cache(self) -> bytes:
-        try:
-            with open("/etc/ld.so.cache", "rb", buffering=0) as file:
-                return file.read()
-        except OSError:
-            return b""
+        return _read_loader_cache("")
+
+    @cached_property
+    def _host_loader_cache(self) -> bytes:
+        return _read_loader_cache(self._root)
+
+
+def _read_loader_cache(root: str) -> bytes:
+    try:
+        with open(f"{root}/etc/ld.so.cache", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
 def _expanded(folder: str) -> str:

@@ -1,12 +1,13 @@
 """Making and removing a workload's containers and volumes."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from gpuyard.backends.engine import volume
+from gpuyard.access.loader_cache import CACHE_PATH, CacheUpdate
+from gpuyard.backends.engine import loader_cache, volume
 from gpuyard.backends.engine.api import Api, Query, Stream, filters, unless_refused
 from gpuyard.backends.engine.deployment import ANCHOR, ID_LABEL, Deployment, Member, suffix
 from gpuyard.backends.engine.dialects import DIALECTS
@@ -36,7 +37,8 @@ def with_new_volumes(plan: EnginePlan) -> EnginePlan:
 def create(plan: EnginePlan) -> Deployment:
     """Every container is made before any starts, so that a refusal comes before any work."""
     deployment = plan.deployment
-    place = _fill_volume(plan) if plan.volume_items else ""
+    caches = _updated_caches(plan)
+    place = _fill_volume(plan, caches) if plan.volume_items else ""
 
     def created(member: Member) -> Member:
         request = plan.requests[member.engine_name]
@@ -46,7 +48,10 @@ def create(plan: EnginePlan) -> Deployment:
             for mount in request["HostConfig"].get("Mounts", ())
         ]
         body = request | {"HostConfig": request["HostConfig"] | {"Mounts": mounts}}
-        return replace(member, id=_create(deployment.api, member.engine_name, body, member.name))
+        container_id = _create(deployment.api, member.engine_name, body, member.name)
+        if member.name in caches:
+            loader_cache.copy_into(deployment.api, container_id, body, caches[member.name])
+        return replace(member, id=container_id)
 
     anchor = deployment.anchor and created(deployment.anchor)
     return replace(deployment, anchor=anchor, members=tuple(map(created, deployment.members)))
@@ -59,7 +64,26 @@ def _create(api: Api, engine_name: str, body: dict[str, Any], name: str) -> str:
         raise explain(error, _title(name)) from None
 
 
-def _fill_volume(plan: EnginePlan) -> str:
+def _updated_caches(plan: EnginePlan) -> dict[str, dict[str, bytes]]:
+    """Return the loader's files with the driver in them, by container and path."""
+    api, name = plan.deployment.api, f"loader-cache{suffix(plan.deployment.id)}"
+    by_source: dict[tuple[str, CacheUpdate], dict[str, bytes]] = {}
+    caches = {}
+    for member in (each for each in plan.deployment.members if each.name in plan.cache_updates):
+        source = member.image, plan.cache_updates[member.name]
+        if source not in by_source:
+            request = loader_cache.updater_request(*source, plan.labels)
+            updater = _create(api, name, request, member.name)
+            try:
+                by_source[source] = loader_cache.run_updater(api, updater)
+            except EngineError as error:
+                raise explain(error, _title(member.name)) from None
+            api.call("DELETE", f"/containers/{updater}", _REMOVE)
+        caches[member.name] = by_source[source]
+    return caches
+
+
+def _fill_volume(plan: EnginePlan, caches: Mapping[str, Mapping[str, bytes]]) -> str:
     """Files reach a volume only through a container. This one never starts."""
     api, deployment = plan.deployment.api, plan.deployment
     made = api.call(
@@ -74,7 +98,13 @@ def _fill_volume(plan: EnginePlan) -> str:
         "HostConfig": {"Mounts": [mount], "NetworkMode": "none"},
     }
     loader = _create(api, f"loader{suffix(deployment.id)}", body, deployment.main.name)
-    archive = volume.archive(plan.volume_items)
+    contents = {
+        volume.cache_bind(name).item.name: files.get(CACHE_PATH, b"")
+        for name, files in caches.items()
+    }
+    if volume.HELPER.item in plan.volume_items:
+        contents[volume.HELPER.item.name] = volume.read_helper()
+    archive = volume.archive(plan.volume_items, contents)
     api.call("PUT", f"/containers/{loader}/archive", {"path": volume.MOUNT_PATH}, archive)
     api.call("DELETE", f"/containers/{loader}", _REMOVE)
     return str(made["Mountpoint"])

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.access.edits import Edits
-from gpuyard.access.injection import NO_RUNTIME_DEVICES, Means
+from gpuyard.access.injection import NO_RUNTIME_DEVICES, ContainerEdits, Means
+from gpuyard.access.loader_cache import CACHE_PATH, CacheUpdate
 from gpuyard.access.shares import Share, with_libraries
 from gpuyard.backends.containers import SCRIPT_PATH
 from gpuyard.backends.engine import volume
@@ -71,6 +72,8 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     labels: dict[str, str]
     # By container. Their files must exist before it does.
     shares: dict[str, Share] = {}
+    # By container: what its loader has to learn of the mounted driver.
+    cache_updates: dict[str, CacheUpdate] = {}
     # By container: why this host cannot give it the limiter.
     obstacles: dict[str, str] = {}
     # The host's name for the engine, where gpuyard has it under another.
@@ -78,9 +81,10 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
 
 
 def plan(
-    workload: Workload, who: Identity, target: Target, edits: Mapping[str, Edits]
+    workload: Workload, who: Identity, target: Target, edits: Mapping[str, ContainerEdits]
 ) -> EnginePlan:
-    members, requests = [], {}
+    members, requests, caches = [], {}, []
+    updates = {name: each.cache_update for name, each in edits.items() if each.cache_update}
     for field, container, role in workload.members():
         member = _member(container, role, workload, who, target, field.startswith("init_"))
         members.append(member)
@@ -92,6 +96,10 @@ def plan(
             _devices(edits[container.name], target.engine),
             {"Env": _env(_variables(container, edits[container.name]), who)},
         )
+        if container.name in updates and _needs_mounted_cache(container):
+            caches.append(cache := volume.cache_bind(container.name))
+            mounted = {"HostConfig": {"Mounts": [_from_volume(cache)]}}
+            requests[member.engine_name] = _merged(requests[member.engine_name], mounted)
     anchor = None
     if len(members) > 1:
         lasts = any(each.restart != "no" for each in members if each.role == "main")
@@ -106,6 +114,7 @@ def plan(
         requests = {name: _merged(request, joined) for name, request in requests.items()}
         requests = {anchor.engine_name: _anchor(anchor, workload, who, target)} | requests
     name, items = who.engine_name("_files"), volume.items_of(workload, with_helper=bool(anchor))
+    items += tuple(cache.item for cache in caches)
     owner = (anchor or members[0]).engine_name
     # Also mounted whole, or the engine would count it as unused and prune it.
     whole = {"Type": "volume", "Source": name, "Target": volume.MOUNT_PATH, "ReadOnly": True}
@@ -125,7 +134,14 @@ def plan(
         volume_items=items,
         labels=who.labels,
         shares={name: each.share for name, each in edits.items() if each.share},
+        cache_updates=updates,
     )
+
+
+def _needs_mounted_cache(container: Container) -> bool:
+    """Nothing can be copied into a read-only root. The user's own /etc is left alone."""
+    own_paths = {each.path for each in container.mounts} | {each.path for each in container.files}
+    return container.read_only_root and not own_paths & {"/etc", CACHE_PATH}
 
 
 def _merged(*parts: Json) -> Json:

@@ -28,7 +28,7 @@ def limiter_obstacle(api: Api, member: Member, share: Share) -> str:
     env = dict(text.partition("=")[::2] for text in config.get("Env") or ())
     command = [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
     files = loading.Files(
-        open=partial(_opened, api, member),
+        open=partial(open_in_container, api, member.path),
         search_path=env.get("PATH", _DEFAULT_PATH),
         working_dir=config.get("WorkingDir") or "/",
         variables=tuple(share.variables(in_container=True)),
@@ -52,10 +52,11 @@ class _Body(io.RawIOBase):
 
 
 @contextmanager
-def _opened(api: Api, member: Member, path: str) -> Iterator[tuple[int, IO[bytes]]]:
+def open_in_container(api: Api, container_path: str, path: str) -> Iterator[tuple[int, IO[bytes]]]:
+    """Yield a file's mode and content. `container_path` is the container's in the engine's API."""
     for _ in range(_MOST_LINKS):
         try:
-            stream = api.open("GET", f"{member.path}/archive", {"path": os.path.normpath(path)})
+            stream = api.open("GET", f"{container_path}/archive", {"path": os.path.normpath(path)})
         except EngineError as error:
             if error.status is None:
                 raise

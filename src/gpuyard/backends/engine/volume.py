@@ -5,12 +5,12 @@ engine, under a read-only root, and where gpuyard and the engine see different f
 """
 
 import io
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
+from gpuyard.access.loader_cache import CACHE_PATH, HELPER_SOURCE
 from gpuyard.backends.containers import SCRIPT_PATH
 from gpuyard.backends.engine.deployment import HELPER_PATH
 from gpuyard.model.containers import Container
@@ -21,11 +21,10 @@ from gpuyard.model.workloads import Workload
 MOUNT_PATH = f"{OWN_FOLDER}/volume"
 # Stands in a plan for the volume's place, which the engine only says once it exists.
 PLACE = "$VOLUME"
-_HELPER = "helper"
 
 
 class Item(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A file with `text`, gpuyard's helper, or else a folder."""
+    """A file with `text`, one whose content `archive` is given, or else a folder."""
 
     name: str
     mode: int
@@ -39,7 +38,12 @@ class Bind(Struct, frozen=True):
     read_only: bool = True
 
 
-HELPER = Bind(Item(name=_HELPER, mode=0o555), HELPER_PATH)
+HELPER = Bind(Item(name="helper", mode=0o555), HELPER_PATH)
+
+
+def cache_bind(container_name: str) -> Bind:
+    """The loader's cache of a container whose root is read-only."""
+    return Bind(Item(name=f"loader-cache-{container_name}", mode=0o444), CACHE_PATH)
 
 
 def binds_of(container: Container, workload: Workload) -> Iterator[Bind]:
@@ -93,28 +97,29 @@ def items_of(workload: Workload, *, with_helper: bool) -> tuple[Item, ...]:
     return tuple(dict.fromkeys(items))
 
 
-def archive(items: tuple[Item, ...]) -> bytes:
+def archive(items: Iterable[Item], contents: Mapping[str, bytes]) -> bytes:
+    """Pack the items as tar. `contents` has the binary ones' bytes, by name."""
     import tarfile
 
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for item in items:
-            data = _helper() if item.name == _HELPER else (item.text or "").encode()
+            data = contents.get(item.name, (item.text or "").encode())
             entry = tarfile.TarInfo(item.name)
             entry.mode, entry.size, entry.mtime = item.mode, len(data), int(time.time())
             entry.uid = item.uid
-            if item.text is None and item.name != _HELPER:
+            if item.text is None and item.name not in contents:
                 entry.type = tarfile.DIRTYPE
             tar.addfile(entry, io.BytesIO(data))
     return buffer.getvalue()
 
 
-def _helper() -> bytes:
+def read_helper() -> bytes:
     try:
-        with open(f"{os.path.dirname(__file__)}/../../_native/helper", "rb") as file:
+        with open(HELPER_SOURCE, "rb") as file:
             return file.read()
     except OSError:
         raise CannotStart(
-            "this gpuyard lacks the helper that checks and several containers need",
+            "this gpuyard lacks the helper that GPUs, checks and several containers need",
             "Reinstall it with pip, on x86-64 or AArch64.",
         ) from None

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuyard.access import cdi
 from gpuyard.access.injection import Means, container_edits
+from gpuyard.access.loader_cache import hook_path
 from gpuyard.access.shares import with_libraries
 from gpuyard.backends.kubernetes.objects import Container, Pod
 from gpuyard.cluster import dialect
@@ -72,7 +73,10 @@ def write(
     if not (container.is_privileged or inventory.simulated):
         env |= _by_ordinal(grants, inventory)
     edits = replace(edits, env=env, nodes=nodes, mounts=mounts, share=share)
-    cdi.save(cdi.spec_of(edits, assigned.cdi_name or ""), path_of(folders, assigned))
+    # The agent's pod has both folders under the host's names.
+    helper = hook_path([folders.cdi_folder, site.settings.state_root()])
+    spec = cdi.spec_of(edits, assigned.cdi_name or "", edits.cache_update, helper)
+    cdi.save(spec, path_of(folders, assigned))
 
 
 def _by_ordinal(grants: Sequence[Grant], inventory: Inventory) -> dict[str, str]:

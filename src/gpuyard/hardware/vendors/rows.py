@@ -19,6 +19,33 @@ class Library(Struct, frozen=True, kw_only=True):
     is_kept_loaded: bool = False
 
 
+class DriverFiles(Struct, frozen=True, kw_only=True):
+    """The files of a driver whose libraries are named by its version, as in libcuda.so.580.95."""
+
+    # Patterns of its libraries that have a version of their own.
+    other_libraries: tuple[str, ...] = ()
+    # By library: names that programs load it by, also where the host has no such link.
+    library_aliases: dict[str, tuple[str, ...]] = {}
+    # Inside a folder of libraries.
+    plugin_folders: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+    # By the folder in which a container's programs look for them.
+    configs: dict[str, tuple[str, ...]] = {}
+    # Patterns of files that keep the host's path. They may name the `{version}`.
+    host_files: tuple[str, ...] = ()
+    # Where an image may have a newer driver, and words in the names of cards that refuse one.
+    compat_folder: str = ""
+    compat_excludes: tuple[str, ...] = ()
+
+
+class Paravirtual(Struct, frozen=True, kw_only=True):
+    """A guest such as WSL2, in which one node opens every card."""
+
+    node: str
+    library_folder: str
+    mounts: tuple[str, ...] = ()
+
+
 class Injection(Struct, frozen=True, kw_only=True):
     """What a container needs to use a vendor's devices. `{...}` is a field of the device."""
 
@@ -41,6 +68,8 @@ class Injection(Struct, frozen=True, kw_only=True):
     optional_own_nodes: tuple[str, ...] = ()
     # A sysfs pattern whose matches name further nodes, in the folder of `node`.
     sibling_nodes: str | None = None
+    # A sysfs pattern whose matches name a whole card's nodes in /dev/dri.
+    render_nodes: str | None = None
     # Files with the minor number of a node that opens a partition, and that node.
     partition_capabilities: tuple[str, ...] = ()
     capability_node: str = ""
@@ -49,11 +78,11 @@ class Injection(Struct, frozen=True, kw_only=True):
     node_makers: tuple[tuple[str, ...], ...] = ()
     own_node_maker: tuple[str, ...] = ()
     capability_maker: tuple[str, ...] = ()
-    # They must match the kernel's driver, so they come from the host. The first is required.
+    # The main ones that must match the kernel's driver, and so come from the host with all its
+    # other files. The first is required.
     libraries: tuple[str, ...] = ()
-    # Where the vendor's images look for them, besides the system's folders.
-    library_folders: tuple[str, ...] = ()
-    programs: tuple[str, ...] = ()
+    driver_files: DriverFiles | None = None
+    paravirtual: Paravirtual | None = None
     # Files and folders of the driver, mounted where they exist. A pattern gives all its matches.
     mounts: tuple[str, ...] = ()
     # Patterns of libraries among those, which also go where every image's loader looks last.
