@@ -39,7 +39,7 @@ def describe(value):
 
 
 found = {}
-for name in ("", ".detector", ".deployer", ".deployer.cdi"):
+for name in ("", ".cmds", ".detector", ".deployer", ".deployer.cdi"):
     module = import_module(sys.argv[1] + name)
     found |= {f"{name}.{each}": describe(getattr(module, each)) for each in module.__all__}
 envs = import_module(f"{sys.argv[1]}.envs")
@@ -51,8 +51,12 @@ socs = "Ascend910A", "Ascend910B", "Ascend910B3", "Ascend310P3", "Ascend310B1", 
 variant = import_module(f"{sys.argv[1]}.detector.ascend").get_ascend_cann_variant
 found["variants"] = [variant(each) for each in (*socs, "", "other")]
 found["keys"] = envs.GPUSTACK_RUNTIME_DETECT_BACKEND_MAP_RESOURCE_KEY
+found["kinds"] = envs.GPUSTACK_RUNTIME_DEPLOY_RESOURCE_KEY_MAP_CDI
 
 api = import_module(f"{sys.argv[1]}.deployer")
+for kind in api.DockerDeployer, api.PodmanDeployer, api.KubernetesDeployer:
+    found |= {f"{kind.__name__}.{name}": {} for name in dir(kind) if not name.startswith("_")}
+    found[f"{kind.__name__} allows instances"] = kind().allowed_mig_devices
 container = api.Container(
     "image",
     "name",

@@ -12,7 +12,8 @@ CLEAR_SCREEN = "\x1b[2J\x1b[H"
 COMMANDS = ["detect"], ["detect", "--no-usage"], ["topology"]
 # Its command line and its API, all in one process, since it is slow to start.
 SCRIPT = """
-import contextlib, importlib, io, json, runpy, sys
+import contextlib, importlib, io, json, os, runpy, sys
+os.environ["GPUSTACK_RUNTIME_DEPLOY_NUMA_AFFINITY"] = "1"
 package, commands, found = sys.argv[1], json.loads(sys.argv[2]), []
 for command in commands:
     sys.argv[1:] = *command, "--format", "json"
@@ -24,7 +25,19 @@ devices, topologies = api.detect_devices(), api.get_devices_topologies()
 stale = api.detect_devices(usage=False)
 for each in api.supported_list() if stale else ():
     each.detect_usage(stale)
+engine = importlib.import_module(package + ".deployer").DockerDeployer()
+names, some = [*engine.get_runtime_envs(), "OTHER"], ["1", "3", "5", "99"]
+formats = [(name, fmt) for name in names for fmt in ("plain", "cdi", "kdp")]
 found.append(json.dumps({
+    "maps": {
+        "makers": [[name, engine.get_manufacturer(name)] for name in names],
+        "all": [engine.get_runtime_visible_devices(*each) for each in formats],
+        "runtime": [engine.map_runtime_visible_devices(name, some, fmt) for name, fmt in formats],
+        "backend": engine.map_backend_visible_devices(names, some),
+        "counts": [engine.count_requested_devices(names, each) for each in (some, ["all"])],
+        "order": engine.map_visible_devices_ordering(names),
+        "near": engine.map_visible_devices_affinities(names, some),
+    },
     "expanded": [each.to_dict() for each in api.expand_mig_devices(devices)],
     "backends": [api.detect_backend(), api.detect_backend(False), api.available_backends()],
     "makers": [api.supported_manufacturers(), api.available_manufacturers()],
@@ -103,6 +116,7 @@ def test_cards_on_pcie_and_on_a_switch(both):
     assert differences(theirs, ours) == {}
     assert ours[2][0]["devices_distances"][0] == [0, 10, 30, 50]
     assert list(ours[0][3]) == list(theirs[0][3])
+    assert ours[3]["maps"]["runtime"][0][:2] == [on_pcie[1]["uuid"], on_pcie[3]["uuid"]]
 
     links = {f"link{at}": "S00000000:05:00.0" for at in range(17)} | {"link17": "-", "links": 18}
     theirs, ours = map(parsed, both(cards(8, fabric=(3, 7, 0xAB), **links)))

@@ -10,6 +10,7 @@ from msgspec.structs import replace as replace_fields
 from gpuyard import Check, File, Gpus, Mount
 from gpuyard.compat.gpustack import deployer as api
 from gpuyard.compat.gpustack import detector, envs, settings
+from gpuyard.compat.gpustack.deployer import names
 from gpuyard.compat.gpustack.deployer.files import plan_in
 from gpuyard.compat.gpustack.deployer.translation import to_workload
 from gpuyard.inputs.workload_file import opened_workload
@@ -118,6 +119,12 @@ def test_every_part_of_a_plan_arrives():
         ({"gpustack.ai/devices": "all"}, Gpus(count="all", overbook=True)),
         ({"gpustack.ai/devices": ""}, None),
         ({"nvidia.com/gpu": 2}, Gpus(count=2, vendor="nvidia")),
+        ({"hygon.com/dcu": "2"}, Gpus(count=2, vendor="hygon")),
+        ({"hygon.com/hcu": "2"}, Gpus(count=2, vendor="hygon")),
+        (
+            {"huawei.com/npu.sliced": "1", "huawei.com/npu.sliced.memory-percentage": "50"},
+            Gpus(vendor="ascend", memory="50%"),
+        ),
         (
             {
                 "nvidia.com/gpu.sliced": "1",
@@ -176,6 +183,36 @@ def test_other_resources_pass_to_a_cluster_and_are_dropped_elsewhere():
 def test_privilege_does_not_undo_a_plugins_choice(resources, taking, is_kept):
     workload = in_cluster(taking, resources=resources, execution={"privileged": True})
     assert workload.main.privileged == is_kept
+
+
+def test_a_slice_is_left_to_an_operator_that_offers_it():
+    sliced = {"hygon.com/dcu.sliced": "1", "hygon.com/dcu.sliced.memory-percentage": "40"}
+    plan = api.WorkloadPlan.from_dict(plan_with(resources=sliced, execution={"privileged": True}))
+    theirs = to_workload(plan, "wait", in_cluster=True, offered={"hygon.com/dcu.sliced"}).main
+    assert (theirs.gpus, theirs.cluster_resources, theirs.privileged) == (None, sliced, False)
+    ours = to_workload(plan, "wait", in_cluster=True, offered={"hygon.com/dcu"}).main
+    assert (ours.gpus, ours.cluster_resources) == (Gpus(vendor="hygon", memory="40%"), {})
+
+
+def test_names_of_any_length_and_spelling_stay_apart():
+    given = ["m" * 63, "m" * 63 + "-abcde", "m" * 63 + "-abcde-f0", "a/b:7b", "a/b/7b", "\u6a21"]
+    own = [translated(plan_with() | {"name": name}).name for name in given]
+    assert own[0] == given[0] and len(set(own)) == len(given)
+    plan = api.WorkloadPlan.from_dict(plan_with() | {"name": given[2], "labels": {"of": given[1]}})
+    workload = to_workload(plan, "wait", in_cluster=True)
+    assert max(map(len, workload.labels.values())) <= 63
+    assert names.recorded(workload.annotations) == {own[2]: given[2], own[1]: given[1]}
+    assert translated(plan_with()).annotations == {}
+
+
+def test_variables_that_hide_devices_or_are_the_deployers_own_are_left_out(monkeypatch):
+    copied = {"GPUYARD_REGISTRY_PASSWORD": "p", "MLU_VISIBLE_DEVICES": "1", "HF_TOKEN": "t"}
+    for name, value in copied.items():
+        monkeypatch.setenv(name, value)
+    hiding = {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void"}
+    choosing = {"HIP_VISIBLE_DEVICES": "0"}  # It stays, for the backend to refuse.
+    given = [{"name": name, "value": x} for name, x in (copied | hiding | choosing).items()]
+    assert translated(plan_with(envs=given)).main.env == {"HF_TOKEN": "t"} | choosing
 
 
 def test_a_plan_comes_back_from_what_it_writes(tmp_path):

@@ -1,10 +1,11 @@
 """Every vendor's devices. tests/hardware compares Ascend's with what a real host printed."""
 
 import json
+from argparse import ArgumentParser
 
 import pytest
 
-from gpuyard.compat.gpustack import detector
+from gpuyard.compat.gpustack import cmds, detector
 from gpuyard.compat.gpustack.deployer import cdi
 from gpuyard.compat.gpustack.vendors import NAMES
 from gpuyard.hardware.vendors import VENDORS
@@ -75,6 +76,23 @@ def test_a_partitions_index_is_the_one_that_a_plan_names(monkeypatch, cli, host)
     assert [(x["device_id"], x["card_id"] == last.uuid) for x in plan["grants"]] == [
         (last.uuid, False)
     ]
+
+
+def test_ascend_and_hygon_keep_their_kinds_unless_a_setting_names_another(monkeypatch, tmp_path):
+    kinds = [cdi.manufacturer_to_cdi_kind(vendor) for vendor in ("ascend", "hygon")]
+    assert kinds == ["huawei.com/npu", "hygon.com/dcu"]
+    (tmp_path / "config.toml").write_text('[vendors.hygon]\ncdi_kind = "hygon.com/hcu"\n')
+    monkeypatch.setenv("GPUYARD_CONFIG", str(tmp_path / "config.toml"))
+    assert cdi.manufacturer_to_cdi_kind("hygon") == "hygon.com/hcu"
+
+
+def test_a_caller_adds_one_verb_to_its_own_command_line(monkeypatch, capsys):
+    monkeypatch.setenv("GPUYARD_SIMULATE", "dgx-h100")
+    parser = ArgumentParser()
+    cmds.DetectDevicesSubCommand.register(verbs := parser.add_subparsers())
+    args = parser.parse_args(["detect", "--format", "json"])
+    args.func(args).run()
+    assert (list(verbs.choices), len(json.loads(capsys.readouterr().out))) == (["detect"], 8)
 
 
 def test_cdi_specs(vendor_host, monkeypatch, tmp_path):

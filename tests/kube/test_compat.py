@@ -105,3 +105,19 @@ def test_beside_a_vendors_plugin(kube, stock_node, monkeypatch):  # noqa: F811
     assert (env["NVIDIA_VISIBLE_DEVICES"], env["CUDA_VISIBLE_DEVICES"], resources) == ("1", "1", {})
     env, resources = spec("KDP")
     assert (resources["limits"], "CUDA_VISIBLE_DEVICES" in env) == ({"nvidia.com/gpu": "1"}, False)
+
+
+def test_a_long_name_and_a_slice_of_gpustacks_operator(kube, stock_node, monkeypatch):  # noqa: F811
+    name = "Qwen3-Coder-" + "x" * 51 + "-prefill-k3x9a-f0"
+    sliced = {"hygon.com/dcu.sliced": "1", "hygon.com/dcu.sliced.memory-percentage": "40"}
+    stock_node("stock", **dict.fromkeys(sliced, "100"))
+    monkeypatch.setenv("GPUSTACK_RUNTIME_KUBERNETES_NODE_NAME", "stock")
+    labels = {"model-instance-name": name}
+    container = api.Container(IMAGE, "default", resources=api.ContainerResources(sliced))
+    api.create_workload(api.WorkloadPlan(name=name, labels=labels, containers=[container]))
+    assert [(x.name, x.labels) for x in api.list_workloads(labels=labels)] == [(name, labels)]
+    assert api.get_workload(name).annotations == {}
+    path = f"/api/v1/namespaces/{kube.namespace}/pods"
+    (pod,) = kube.http.get(path).json()["items"]
+    kube.http.delete(f"{path}/{pod['metadata']['name']}", params={"gracePeriodSeconds": 0})
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == sliced

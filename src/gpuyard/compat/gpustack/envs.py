@@ -64,7 +64,10 @@ _HONOURED: dict[str, tuple[Parser, str | None]] = {
     "LOG_TO_FILE": (Path, None),
     "DETECT": _choice("Auto", *NAMES),
     "DETECT_NO_HEALTH_CHECK": _OFF,
-    "DETECT_BACKEND_MAP_RESOURCE_KEY": (to_dict, _pairs(NAMES.values())),
+    "DETECT_BACKEND_MAP_RESOURCE_KEY": (
+        to_dict,
+        _pairs((names.backend, names.resource_key) for names in NAMES.values()),
+    ),
     "DEPLOY": _choice("Auto", "Docker", "Kubernetes", "Podman"),
     "DEPLOY_PRINT_CONVERSION": _OFF,
     "DEPLOY_MIRRORED_DEPLOYMENT": _OFF,
@@ -82,11 +85,11 @@ _HONOURED: dict[str, tuple[Parser, str | None]] = {
     "DEPLOY_AUTOMAP_RESOURCE_KEY": (str, "gpustack.ai/devices"),
     "DEPLOY_RESOURCE_KEY_MAP_CDI": (
         to_dict,
-        _pairs((key, row.injection.cdi_kind) for key, row in _ROWS.items()),
+        _pairs((names.resource_key, names.kind) for names in NAMES.values()),
     ),
     "DEPLOY_RESOURCE_KEY_MAP_RUNTIME_CLASS": (
         to_dict,
-        _pairs((row.injection.cdi_kind, row.resources.runtime_class) for row in _ROWS.values()),
+        _pairs((NAMES[row.name].kind, row.resources.runtime_class) for row in _ROWS.values()),
     ),
     "DEPLOY_RESOURCE_KEY_MAP_RUNTIME_VISIBLE_DEVICES": (
         to_dict,
@@ -106,14 +109,17 @@ _HONOURED: dict[str, tuple[Parser, str | None]] = {
     "KUBERNETES_SERVICE_TYPE": _choice("ClusterIP", "NodePort", "LoadBalancer"),
     "KUBERNETES_RESOURCE_INJECTION_POLICY": _choice("Auto", "Env", "KDP"),
 }
-# These can still be read, and change nothing.
+# These can still be read, and change no workload.
 _WITHOUT_EFFECT: dict[str, tuple[Parser, str | None]] = {
     **dict.fromkeys(("LOG_WARNING", "DETECT_NO_PCI_CHECK", "KUBERNETES_QUORUM_READ"), _OFF),
     **dict.fromkeys(("LOG_EXCEPTION", "DEPLOY_API_CALL_ERROR_DETAIL", "DEPLOY_ASYNC"), _ON),
     "DETECT_PCI_CLASS_PREFIXES": (to_set, "02,03,0b,12"),
     "DEPLOY_ASYNC_THREADS": (int, None),
-    "DEPLOY_RUNTIME_VISIBLE_DEVICES_VALUE_UUID": (to_set, ""),
-    "DEPLOY_BACKEND_VISIBLE_DEVICES_VALUE_ALIGNMENT": (to_set, ""),
+    "DEPLOY_RUNTIME_VISIBLE_DEVICES_VALUE_UUID": (to_set, "NVIDIA_VISIBLE_DEVICES"),
+    "DEPLOY_BACKEND_VISIBLE_DEVICES_VALUE_ALIGNMENT": (
+        to_set,
+        "ASCEND_RT_VISIBLE_DEVICES,NPU_VISIBLE_DEVICES",
+    ),
     "KUBERNETES_DOMAIN_SUFFIX": (str, "cluster.local"),
     "KUBERNETES_DELETE_PROPAGATION_POLICY": (str, "Foreground"),
     "KUBERNETES_KDP_NO_KUEUE_ADMISSION": _OFF,

@@ -11,7 +11,7 @@ class UnsupportedError(Exception):
 
 
 class OperationError(Exception):
-    """Any other failure. Its `__cause__` is gpuyard's own error."""
+    """Any other failure. Its `__context__` is gpuyard's own error."""
 
 
 class InvalidValue(OperationError, ValueError):
@@ -22,7 +22,7 @@ class InvalidValue(OperationError, ValueError):
 def translating_errors() -> Iterator[None]:
     try:
         yield
-    except InvalidInput as error:
-        raise InvalidValue(str(error)) from error
     except GpuyardError as error:
-        raise OperationError(str(error)) from error
+        kind = InvalidValue if isinstance(error, InvalidInput) else OperationError
+        # GPUStack shows an error's `__cause__` after it, which would say everything twice.
+        raise kind(str(error))  # noqa: B904

@@ -35,6 +35,12 @@ def resource_keys() -> dict[str, str]:
     return {vendor: keys.get(names.backend, names.resource_key) for vendor, names in NAMES.items()}
 
 
+def kinds() -> dict[str, str]:
+    """Return, by vendor, the name from which GPUStack forms a pod's resources."""
+    given = envs.read("DEPLOY_RESOURCE_KEY_MAP_CDI")
+    return {vendor: given.get(key, NAMES[vendor].kind) for vendor, key in resource_keys().items()}
+
+
 def current() -> Settings:
     envs.warn_of_the_unused()
     settings = load_settings()
@@ -47,11 +53,14 @@ def current() -> Settings:
 
 def _vendors(settings: Settings) -> dict[str, VendorTerms]:
     terms = dict(settings.vendors)
+    for vendor, names in NAMES.items():
+        own = terms.get(vendor, VendorTerms())
+        if not own.cdi_kind and names.kind != VENDORS[vendor].injection.cdi_kind:
+            terms[vendor] = replace(own, cdi_kind=names.kind)
     for name in filter(envs.is_set, _VENDOR_FIELDS):
         given: dict[str, Any] = envs.read(name)
         for vendor, key in resource_keys().items():
-            kind = envs.read("DEPLOY_RESOURCE_KEY_MAP_CDI").get(key)
-            if value := given.get(key) or given.get(kind or VENDORS[vendor].injection.cdi_kind):
+            if value := given.get(key) or given.get(kinds()[vendor]):
                 change = {_VENDOR_FIELDS[name]: value[0] if isinstance(value, list) else value}
                 terms[vendor] = replace(terms.get(vendor, VendorTerms()), **change)
     return terms

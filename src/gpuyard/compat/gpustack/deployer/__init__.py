@@ -1,6 +1,5 @@
 """gpustack-runtime's `deployer`, on gpuyard's `Yard`."""
 
-from gpuyard.compat.gpustack.deployer import reaching
 from gpuyard.compat.gpustack.deployer.deployers import (
     DEPLOYERS,
     Deployer,
@@ -48,7 +47,7 @@ from gpuyard.compat.gpustack.deployer.statuses import (
     WorkloadStatusStateEnum,
 )
 from gpuyard.compat.gpustack.deployer.streams import WorkloadExecStream
-from gpuyard.compat.gpustack.errors import OperationError, UnsupportedError, translating_errors
+from gpuyard.compat.gpustack.errors import OperationError, UnsupportedError
 
 __all__ = [
     "Container",
@@ -185,9 +184,7 @@ def logs_self(
     since: int | None = None,
     follow: bool = False,
 ) -> Logs:
-    with translating_errors():
-        options = reaching.log_options(timestamps, tail, since, follow)
-        return reaching.logs_of(usable_deployer().own_job(), None, options)
+    return usable_deployer().endoscopic_logs(timestamps, tail, since, follow)
 
 
 async def async_logs_self(
@@ -198,20 +195,15 @@ async def async_logs_self(
 ) -> AsyncLogs:
     from asyncio import to_thread
 
-    with translating_errors():
-        options = reaching.log_options(timestamps, tail, since, follow)
-        job = await to_thread(lambda: usable_deployer().own_job())
-        return await reaching.async_logs_of(job, None, options)
+    deployer = await to_thread(usable_deployer)
+    return await deployer.async_endoscopic_logs(timestamps, tail, since, follow)
 
 
 def exec_self(
     detach: bool = True, command: list[str] | None = None, args: list[str] | None = None
 ) -> WorkloadExecStream | bytes:
-    with translating_errors():
-        return reaching.exec_in(usable_deployer().own_job(), None, detach, command, args)
+    return usable_deployer().endoscopic_exec(detach, command, args)
 
 
 def inspect_self() -> str:
-    deployer = usable_deployer()
-    with translating_errors():
-        return deployer.describe(deployer.own_job())
+    return usable_deployer().endoscopic_inspect()

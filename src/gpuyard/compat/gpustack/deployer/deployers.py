@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
@@ -15,6 +16,8 @@ from gpuyard.backends.engine.discovery import find_engine
 from gpuyard.backends.kubernetes.naming import QUEUE_LABEL
 from gpuyard.compat.gpustack import envs, settings
 from gpuyard.compat.gpustack.deployer import statuses
+from gpuyard.compat.gpustack.deployer.device_maps import DeviceMaps
+from gpuyard.compat.gpustack.deployer.names import own_name
 from gpuyard.compat.gpustack.deployer.plans import WorkloadPlan
 from gpuyard.compat.gpustack.deployer.reaching import (
     AsyncLogs,
@@ -24,6 +27,7 @@ from gpuyard.compat.gpustack.deployer.reaching import (
     log_options,
     logs_of,
 )
+from gpuyard.compat.gpustack.deployer.resources import asks_for_slice
 from gpuyard.compat.gpustack.deployer.statuses import WorkloadStatus
 from gpuyard.compat.gpustack.deployer.streams import WorkloadExecStream
 from gpuyard.compat.gpustack.deployer.translation import in_terms_of, marking_label, to_workload
@@ -42,6 +46,8 @@ from gpuyard.yard.job import Job
 from gpuyard.yard.site import Site
 
 if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
     from gpuyard.backends.kubernetes.objects import Node
 
 Words = list[str]
@@ -60,7 +66,7 @@ class _Yard(Yard):
         self._site.engine_variables = settings.engine_variables()
 
 
-class Deployer:
+class Deployer(DeviceMaps):
     """`async_mode` changes nothing: every call runs on its caller's thread."""
 
     name: ClassVar[str]
@@ -89,8 +95,16 @@ class Deployer:
     def _probe(cls, given: Settings) -> None:
         find_engine(cls.name, os.environ | settings.engine_variables())
 
+    @cached_property
+    def pool(self) -> "ThreadPoolExecutor":
+        """Threads for the caller's own use, until `close`."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        return ThreadPoolExecutor(max(envs.read("DEPLOY_ASYNC_THREADS") or 0, 0) or None)
+
     def close(self) -> None:
-        """It keeps nothing open."""
+        if pool := vars(self).pop("pool", None):
+            pool.shutdown(cancel_futures=True)
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +121,8 @@ class Deployer:
 
     def _find(self, name: str, namespace: str | None) -> tuple[Job, Status] | None:
         with suppress(NotFound):
-            job = _Yard(self._settings(namespace)).job(checks.check_name(name), on=self.name)
+            name = checks.check_name(own_name(name))
+            job = _Yard(self._settings(namespace)).job(name, on=self.name)
             return job, job.status()
         return None
 
@@ -175,10 +190,12 @@ class Deployer:
     ) -> Statuses:
         with translating_errors():
             given, wanted = self._settings(namespace), checks.as_mapping(labels or {}, "labels")
-            found = _Yard(given).ps(
-                all=True, namespace=given.namespace, labels=wanted, on=self.name
-            )
-        return [statuses.translated(each) for each in found if self._is_own(each)]
+            found = _Yard(given).ps(all=True, namespace=given.namespace, on=self.name)
+        return [
+            statuses.translated(each)
+            for each in found
+            if self._is_own(each) and wanted.items() <= statuses.labels_of(each).items()
+        ]
 
     def logs(
         self,
@@ -249,6 +266,46 @@ class Deployer:
                 raise UnsupportedError(f"this needs {envs.PREFIX}DEPLOY_MIRRORED_DEPLOYMENT=true")
             return _Yard(given).job("self", on=self.name)
 
+    def endoscopic_logs(
+        self,
+        timestamps: bool = False,
+        tail: int | None = None,
+        since: int | None = None,
+        follow: bool = False,
+        async_mode: bool | None = None,
+    ) -> Logs:
+        with translating_errors():
+            options = log_options(timestamps, tail, since, follow)
+            return logs_of(self.own_job(), None, options)
+
+    async def async_endoscopic_logs(
+        self,
+        timestamps: bool = False,
+        tail: int | None = None,
+        since: int | None = None,
+        follow: bool = False,
+        async_mode: bool | None = None,
+    ) -> AsyncLogs:
+        from asyncio import to_thread
+
+        with translating_errors():
+            options = log_options(timestamps, tail, since, follow)
+            return await async_logs_of(await to_thread(self.own_job), None, options)
+
+    def endoscopic_exec(
+        self,
+        detach: bool = True,
+        command: Words | None = None,
+        args: Words | None = None,
+        async_mode: bool | None = None,
+    ) -> WorkloadExecStream | bytes:
+        with translating_errors():
+            return exec_in(self.own_job(), None, detach, command, args)
+
+    def endoscopic_inspect(self, async_mode: bool | None = None) -> str:
+        with translating_errors():
+            return self.describe(self.own_job())
+
 
 class DockerDeployer(Deployer):
     name = "docker"
@@ -266,6 +323,15 @@ class PodmanDeployer(Deployer):
 class KubernetesDeployer(Deployer):
     name = KUBERNETES
 
+    @property
+    def allowed_mig_devices(self) -> bool:
+        """False: a cluster makes instances on demand, so a pod asks for a slice of the card."""
+        return False
+
+    @property
+    def allowed_runtime_uuid_values(self) -> bool:
+        return bool(envs.read("KUBERNETES_RESOURCE_INJECTION_POLICY") != "KDP")
+
     @classmethod
     def _probe(cls, given: Settings) -> None:
         places.current(Site(given), None)[1].api.call("GET", "/version")
@@ -280,15 +346,16 @@ class KubernetesDeployer(Deployer):
         given = replace(given, service_type=str(own.get("service_type", given.service_type)))
         policy = own.get("resource_injection_policy")
         policy = policy or envs.read("KUBERNETES_RESOURCE_INJECTION_POLICY")
-        workload = to_workload(plan, "overbook", in_cluster=True)
         node = envs.read("KUBERNETES_NODE_NAME")
+        has_slice = any(asks_for_slice(each.resources) for each in plan.containers or ())
+        offered = _offered_resources(given, node) if has_slice else set()
+        translate = partial(to_workload, plan, in_cluster=True, offered=offered)
+        workload = translate("overbook")
         if not (node or given.mirror) and _depends_on_its_node(workload):
             node = _nearest_node(given)
         if any(each.gpus and each.gpus.overbook for _, each, _ in workload.members()):
             if policy == "KDP" or (policy == "Auto" and _books_named_cards(given, node)):
-                workload = to_workload(
-                    plan, "count" if policy == "KDP" else "wait", in_cluster=True
-                )
+                workload = translate("count" if policy == "KDP" else "wait")
             else:
                 given = replace(given, cluster_devices="variables")
         self._apply(plan, workload, given, node=node, queue=workload.labels.get(QUEUE_LABEL))
@@ -323,6 +390,13 @@ def _nodes(given: Settings, only: str | None = None) -> "list[Node]":
     from gpuyard.backends.kubernetes.survey import Survey
 
     return Survey(places.current(Site(given), None)[1].api, only, {}, is_needed=False).nodes
+
+
+def _offered_resources(given: Settings, node: str | None) -> set[str]:
+    from gpuyard.backends.kubernetes.survey import allocatable
+
+    nodes = _nodes(given, node)
+    return {name for each in nodes for name in each.status.allocatable if allocatable(each, name)}
 
 
 def _books_named_cards(given: Settings, node: str | None) -> bool:

@@ -1,7 +1,7 @@
 """A container's `resources`, which name its CPUs, its memory and its devices."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any, Literal
 
@@ -30,8 +30,18 @@ def _amount(given: str | float | None, number_format: str) -> str | None:
         return str(given)
 
 
-def limits_of(resources: Mapping[str, Any], taking: Taking, *, in_cluster: bool) -> dict[str, Any]:
-    """The fields of our container."""
+def asks_for_slice(resources: Mapping[str, Any] | None) -> bool:
+    return any(key.endswith(_SLICED) for key in resources or ())
+
+
+def limits_of(
+    resources: Mapping[str, Any], taking: Taking, *, in_cluster: bool, offered: Collection[str]
+) -> dict[str, Any]:
+    """Return the fields of our container.
+
+    `offered` names the resources of the cluster's nodes. Where GPUStack's operator offers a slice,
+    its keys go into the pod as they are. Elsewhere it is one of gpuyard's shares.
+    """
     rest = {key: value for key, value in resources.items() if value is not None}
     fields: dict[str, Any] = {
         "cpus": _amount(rest.pop("cpu", None), "{:.3f}"),
@@ -40,9 +50,9 @@ def limits_of(resources: Mapping[str, Any], taking: Taking, *, in_cluster: bool)
     by_name: dict[str, str | None] = {key: x for x, key in settings.resource_keys().items()}
     by_name[envs.read("DEPLOY_AUTOMAP_RESOURCE_KEY")] = None
     by_count = {
-        name + suffix: row.name
-        for row in VENDORS.values()
-        for name in (row.resources.count, row.injection.cdi_kind)
+        name + suffix: vendor
+        for vendor, kind in settings.kinds().items()
+        for name in (kind, VENDORS[vendor].resources.count, VENDORS[vendor].injection.cdi_kind)
         for suffix in ("", _SLICED)
     }
     parts = {key + x.removeprefix(_SLICED) for key in rest for x in (_MEMORY, _COMPUTE)}
@@ -50,6 +60,8 @@ def limits_of(resources: Mapping[str, Any], taking: Taking, *, in_cluster: bool)
     passed = [key for key in keys if key not in by_name and key not in by_count]
     for key in passed:
         _check_passed(key, [*by_name, *by_count], in_cluster)
+    for whole in (key for key in keys if key.endswith(_SLICED) and key in offered):
+        passed += [key for key in rest if key.startswith(whole)]
     keys = [key for key in keys if key not in passed]
     # An operator's partition is asked for by several keys together, and HAMi's sizes go with any.
     sizes = {name for row in VENDORS.values() for name in row.resources.names()}

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 
 from gpuyard.compat.gpustack import envs
+from gpuyard.compat.gpustack.deployer import names
 from gpuyard.compat.gpustack.deployer.plans import Named
 from gpuyard.compat.gpustack.records import Record
 from gpuyard.model.names import DEFAULT_NAMESPACE
@@ -86,9 +87,20 @@ def token_of(container: ContainerStatus, status: Status) -> str:
     return container.name if status.backend == KUBERNETES else container.id or container.name
 
 
+def labels_of(status: Status) -> dict[str, str]:
+    """Return its labels with the values that the caller gave."""
+    originals = names.recorded(status.annotations)
+    return {key: originals.get(value, value) for key, value in status.labels.items()}
+
+
 def translated(status: Status) -> WorkloadStatus:
+    originals = names.recorded(status.annotations)
+
+    def original(name: str) -> str:
+        return originals.get(name, name)
+
     def operation(container: ContainerStatus) -> WorkloadStatusOperation:
-        return WorkloadStatusOperation(container.name, token_of(container, status))
+        return WorkloadStatusOperation(original(container.name), token_of(container, status))
 
     def shown(given: dict[str, str]) -> dict[str, str]:
         own = f"{envs.read('DEPLOY_LABEL_PREFIX')}/"
@@ -96,16 +108,16 @@ def translated(status: Status) -> WorkloadStatus:
 
     has_namespace = status.backend == KUBERNETES or status.namespace != DEFAULT_NAMESPACE
     return _KINDS.get(status.backend, DockerWorkloadStatus)(
-        name=status.name,
+        name=original(status.name),
         created_at=_time(status.submitted_at),
         namespace=status.namespace if has_namespace else None,
-        labels=shown(status.labels),
+        labels=shown(labels_of(status)),
         annotations=shown(status.annotations),
         state_message=status.message,
         executable=[operation(each) for each in status.containers if each.role != "init"],
         loggable=list(map(operation, status.containers)),
         exits=[
-            _exit(each, status)
+            _exit(original(each.name), each, status)
             for each in status.containers
             if each.exit_code is not None or (each.state == "waiting" and each.message)
         ],
@@ -126,12 +138,12 @@ def _state(status: Status) -> str:
     return "Inactive" if "paused" in states else _STATES[status.state]
 
 
-def _exit(container: ContainerStatus, status: Status) -> WorkloadStatusExit:
+def _exit(name: str, container: ContainerStatus, status: Status) -> WorkloadStatusExit:
     reason = "OOMKilled" if container.oom_killed else "Error" if container.exit_code else ""
     if container.exit_code is None and _lacks_image(status):
         reason = "ErrImagePull"
     return WorkloadStatusExit(
-        name=container.name,
+        name=name,
         token=token_of(container, status),
         exit_code=container.exit_code,
         reason=reason,

@@ -1,7 +1,8 @@
 """From a checked plan to our workload."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +12,7 @@ from gpuyard.access.edits import RESERVED_VARIABLES
 from gpuyard.access.injection import RUNTIME_VARIABLES
 from gpuyard.backends.kubernetes.naming import QUEUE_LABEL
 from gpuyard.compat.gpustack import envs
-from gpuyard.compat.gpustack.deployer import plans
+from gpuyard.compat.gpustack.deployer import names, plans
 from gpuyard.compat.gpustack.deployer.plans import ContainerRestartPolicyEnum as Restart
 from gpuyard.compat.gpustack.deployer.resources import (
     Taking,
@@ -27,6 +28,8 @@ from gpuyard.model.workloads import Workload
 _RESTART = {"Always": "always", "OnFailure": "on-failure", "Never": "no"}
 _PULL = {"Always": "always", "IfNotPresent": "missing", "Never": "never"}
 _CHECK_TIMES = {name: f"{name}_seconds" for name in ("delay", "interval", "timeout")}
+# What people give a device variable to hide every device.
+_NO_DEVICES = ("", "-1", "none", "void", "NoDevFiles")
 # Our names for fields, and the plan's.
 _PLAN_NAMES = {
     **{name: f"execution.{name}" for name in ("command", "args", "working_dir", "privileged")},
@@ -83,12 +86,21 @@ def in_terms_of(plan: plans.WorkloadPlan) -> Iterator[None]:
         raise InvalidField(parent + field, error.problem, error.remedy) from None
 
 
-def to_workload(plan: plans.WorkloadPlan, taking: Taking, *, in_cluster: bool = False) -> Workload:
+def to_workload(
+    plan: plans.WorkloadPlan,
+    taking: Taking,
+    *,
+    in_cluster: bool = False,
+    offered: Collection[str] = (),
+) -> Workload:
     if not plan.name:
         raise InvalidField("name", "is missing", "Add it.")
     if all(map(_is_init, plan.containers or ())):
         raise InvalidField("containers", "has none whose profile is Run", "Add one.")
-    labels = (plan.labels or {}) | {marking_label(): plan.name}
+    name = names.own_name(plan.name)
+    given_labels = (plan.labels or {}) | {marking_label(): name}
+    labels = {k: names.label_value(x) if in_cluster else x for k, x in given_labels.items()}
+    originals = {labels[key]: value for key, value in given_labels.items()} | {name: plan.name}
     if plan.instance_type and in_cluster:
         labels[QUEUE_LABEL] = f"gpustack-fnv64-{_fnv1a_64(plan.instance_type):016x}"
     members: dict[str, list[Container]] = {"containers": [], "init_containers": []}
@@ -96,11 +108,13 @@ def to_workload(plan: plans.WorkloadPlan, taking: Taking, *, in_cluster: bool = 
         for each in plan.containers or ():
             field = "init_containers" if _is_init(each) else "containers"
             with _under(f"{field}[{len(members[field])}]"):
-                members[field].append(_container(each, plan, taking, in_cluster))
+                members[field].append(_container(each, plan, taking, in_cluster, offered))
+                originals[members[field][-1].name] = each.name
         return Workload(
-            name=plan.name,
+            name=name,
             namespace=plan.namespace or None,
             labels=labels,
+            annotations=names.recording(originals),
             containers=members["containers"],
             init_containers=members["init_containers"],
             grace_seconds=plan.termination_grace_period_seconds,
@@ -121,19 +135,23 @@ def _fnv1a_64(text: str) -> int:
 
 
 def _container(
-    given: plans.Container, plan: plans.WorkloadPlan, taking: Taking, in_cluster: bool
+    given: plans.Container,
+    plan: plans.WorkloadPlan,
+    taking: Taking,
+    in_cluster: bool,
+    offered: Collection[str],
 ) -> Container:
     how = given.execution or plans.ContainerExecution()
     capabilities = how.capabilities or plans.ContainerCapabilities()
     user = plan.run_as_user if how.run_as_user is None else how.run_as_user
     group = plan.run_as_group if how.run_as_group is None else how.run_as_group
-    limits = limits_of(given.resources or {}, taking, in_cluster=in_cluster)
+    limits = limits_of(given.resources or {}, taking, in_cluster=in_cluster, offered=offered)
     restart = restart_policy_of(given)
     files, mounts = _paths(given)
     # Privilege would open every card of the node, whichever the plugin gave.
     is_confined = in_cluster and is_from_a_plugin(given.resources or {}, taking)
     return Container(
-        name=given.name,
+        name=names.own_name(given.name),
         image=_image(given.image),
         pull=_PULL[given.image_pull_policy],
         command=() if how.command_script else how.command or (),
@@ -162,12 +180,22 @@ def _image(image: str) -> str:
 
 
 def _env(given: plans.Container, *, has_devices: bool) -> dict[str, str]:
-    env = {
-        x.name: x.value for x in given.envs or () if not x.name.startswith(envs.PREFIX + "DEPLOY_")
-    }
-    for name in (RESERVED_VARIABLES | RUNTIME_VARIABLES).intersection(env if has_devices else ()):
-        envs.warn_once(f"a container's {name} is replaced by the devices in its resources")
-        del env[name]
+    """Return its variables, without the deployer's settings and those that gpuyard sets.
+
+    GPUStack copies its own environment into a plan. It leaves out its own settings, but does not
+    know gpuyard's, which may hold a registry's password.
+    """
+    env = {}
+    for name, value in {each.name: each.value for each in given.envs or ()}.items():
+        is_copied = os.environ.get(name) == value
+        if name.startswith(envs.PREFIX + "DEPLOY_") or (is_copied and name.startswith("GPUYARD_")):
+            continue
+        if name in RESERVED_VARIABLES or name in RUNTIME_VARIABLES:
+            if has_devices:
+                envs.warn_once(f"a container's {name} is replaced by the devices in its resources")
+            if has_devices or is_copied or value in _NO_DEVICES:
+                continue
+        env[name] = value
     return env
 
 
@@ -216,8 +244,8 @@ def _checks(given: plans.Container) -> dict[str, Any]:
 
 
 def _check(check: plans.ContainerCheck) -> Check:
-    names = _CHECK_TIMES | {"retries": "retries"}
-    fields = {own: getattr(check, name) for name, own in names.items() if getattr(check, name)}
+    renamed = _CHECK_TIMES | {"retries": "retries"}
+    fields = {own: getattr(check, name) for name, own in renamed.items() if getattr(check, name)}
     if check.execution:
         fields["exec"] = check.execution.command
     for kind in ("tcp", "http", "https"):
