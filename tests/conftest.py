@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """No test sees the settings, state or ledger of whoever runs it."""
-    for name in [name for name in os.environ if name.startswith("GPUYARD_")]:
+    for name in [x for x in os.environ if x.startswith("GPUYARD_") or "_VISIBLE_DEVICE" in x]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("GPUYARD_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("GPUYARD_CONFIG", os.devnull)
@@ -110,6 +110,18 @@ def driver(bare_cli, sysfs, nvml_library, tmp_path):
         return bare_cli
 
     return install
+
+
+@pytest.fixture
+def visible(sysfs):
+    """Lets detection see a real process as one that has the device open."""
+
+    def show(pid, name="python"):
+        if not (sysfs.root / f"proc/{pid}").exists():
+            sysfs.process(pid, name, 0, open_file="/dev/nvidia0")
+        return pid
+
+    return show
 
 
 @pytest.fixture

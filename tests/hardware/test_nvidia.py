@@ -37,7 +37,7 @@ def test_eight_h100s_come_out_as_nvidia_smi_printed_them(driver, data):
         "power_limit_watts": 700,
         "numa_node": 0,
         "cpus": "0-47,96-143",
-        "fabric_clique": "00000000-0000-0000-0000-000000000000.0",
+        "fabric_clique": None,
     }
     assert {key: first[key] for key in expected} == expected
     assert first["reading"] == {

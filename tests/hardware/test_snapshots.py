@@ -57,7 +57,7 @@ def test_simulation_is_never_a_fallback(driver):
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ('"version": 1', '"version": 2', "host.json:2: version: 2 is newer"),
+        ('"version": 2', '"version": 3', "host.json:2: version: 3 is newer"),
         ('"memory_bytes"', '"memory_byte"', "Did you mean 'memory_bytes'"),
         ("85899345920", "-1", "devices[0].memory_bytes: -1 is not possible"),
         ("85899345920", '"lots"', "devices[0].memory_bytes: 'lots' is not valid"),

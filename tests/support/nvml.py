@@ -34,14 +34,14 @@ def build(folder, process_api=3):
     return folder
 
 
-def card(index, memory_mib=81559, used_mib=0, **overrides):
+def card(index, memory_mib=81559, used_mib=0, reserved_mib=479, **overrides):
     """A plain healthy card. An override of None makes that query unsupported."""
     return {
         "name": "NVIDIA H100 80GB HBM3",
         "uuid": f"GPU-{0xAAAA0000 + index:08x}-1111-2222-3333-444444444444",
         "pci": f"00000000:{0x1A + index:02X}:00.0",
         "minor": index,
-        "memory": (memory_mib * MIB, 479 * MIB, used_mib * MIB),
+        "memory": (memory_mib * MIB, reserved_mib * MIB, used_mib * MIB),
         "utilization": 0,
         "celsius": 30,
         "ecc": 0,

@@ -149,6 +149,8 @@ NUMBER(nvmlDeviceGetPowerUsage, unsigned, "milliwatts")
 NUMBER(nvmlDeviceGetEnforcedPowerLimit, unsigned, "limit_milliwatts")
 NUMBER(nvmlDeviceGetPowerManagementDefaultLimit, unsigned, "default_milliwatts")
 NUMBER(nvmlDeviceGetDisplayActive, nvmlEnableState_t, "display")
+NUMBER(nvmlDeviceGetComputeMode, nvmlComputeMode_t, "compute_mode")
+NUMBER(nvmlDeviceGetRetiredPagesPendingStatus, nvmlEnableState_t, "retiring")
 NUMBER(nvmlDeviceGetMaxMigDeviceCount, unsigned, "mig_slots")
 NUMBER(nvmlDeviceGetGpuInstanceId, unsigned, "gpu_instance")
 NUMBER(nvmlDeviceGetComputeInstanceId, unsigned, "compute_instance")
@@ -231,10 +233,10 @@ nvmlReturn_t nvmlDeviceGetCpuAffinity(nvmlDevice_t d, unsigned words, unsigned l
 nvmlReturn_t nvmlDeviceGetMemoryAffinity(nvmlDevice_t d, unsigned words, unsigned long *out, nvmlAffinityScope_t scope) {
     return mask(d, "numa", words, out);
 }
-/* "fabric" is state, clique and the byte that the cluster's UUID repeats. */
+/* "fabric" is state, clique and the byte that the cluster's UUID repeats. "fabric_status" is an error. */
 nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t d, nvmlGpuFabricInfo_t *out) {
-    u64 n[3]; TRY(numbers(d, "fabric", 3, n));
-    out->state = n[0], out->cliqueId = n[1], out->status = OK;
+    u64 n[4]; TRY(numbers(d, "fabric", 3, n));
+    out->state = n[0], out->cliqueId = n[1], out->status = numbers(d, "fabric_status", 1, n + 3) ? OK : n[3];
     memset(out->clusterUuid, n[2], sizeof out->clusterUuid);
     return OK;
 }
@@ -242,8 +244,8 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t d, nvmlGpuFabricInfo_t *out
 nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t d, nvmlGpuFabricInfoV_t *any) {
     nvmlGpuFabricInfo_v2_t *out = (nvmlGpuFabricInfo_v2_t *)any;
     if (out->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-    u64 n[3]; TRY(numbers(d, "fabric", 3, n));
-    out->state = n[0], out->cliqueId = n[1], out->status = OK;
+    u64 n[4]; TRY(numbers(d, "fabric", 3, n));
+    out->state = n[0], out->cliqueId = n[1], out->status = numbers(d, "fabric_status", 1, n + 3) ? OK : n[3];
     memset(out->clusterUuid, n[2], sizeof out->clusterUuid);
     return OK;
 }
@@ -311,6 +313,19 @@ nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t d, nvmlProcessDe
     return NVML_ERROR_NOT_SUPPORTED;
 }
 #endif
+
+/* "busy" is a count, then that many pairs of pid and percent. */
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t d, nvmlProcessUtilizationSample_t *out, unsigned *count, u64 since_us) {
+    const char *v; TRY(get(d, "busy", &v));
+    unsigned room = out ? *count : 0;
+    if (!(*count = strtoul(v, (char **)&v, 10))) return NVML_ERROR_NOT_FOUND;
+    if (*count > room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++) {
+        out[i] = (nvmlProcessUtilizationSample_t){.pid = strtoul(v, (char **)&v, 10), .timeStamp = since_us + 1};
+        out[i].smUtil = strtoul(v, (char **)&v, 10);
+    }
+    return OK;
+}
 
 /* "gpmN" is the SM utilisation of GPU instance N. */
 struct nvmlGpmSample_st { double percent, seconds; };

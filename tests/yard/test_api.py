@@ -45,9 +45,7 @@ def test_apply_plan_and_stop(yard):
 
 def test_a_lease_holds_devices_against_everyone(yard, cli):
     with yard.reserve(Gpus(count="all"), name="notebook") as lease:
-        seen = subprocess.check_output(
-            ["printenv", "CUDA_VISIBLE_DEVICES"], env=os.environ | lease.env
-        )
+        seen = subprocess.check_output(["printenv", "GPUYARD_DEVICES"], env=os.environ | lease.env)
         assert seen.decode().strip().split(",") == [grant.device_id for grant in lease.grants]
         assert cli.states() == {"notebook": "running"}
         assert "is a lease" in cli("stop", "notebook", status=1).stderr

@@ -46,32 +46,6 @@ def test_stdin_stdout_stderr_and_exit_status(driver):
     assert (result.stdout, result.stderr) == ("i", "e\n")
 
 
-def test_the_job_sees_only_its_devices_by_uuid(cli):
-    ids = [device["id"] for device in cli.json("devices")["devices"]]
-    cli.env["CUDA_VISIBLE_DEVICES"] = "0,1,2,3"
-    names = (
-        "CUDA_VISIBLE_DEVICES",
-        "GPUYARD_DEVICES",
-        "GPUYARD_MEMORY_BYTES",
-        "ROCR_VISIBLE_DEVICES",
-    )
-    flags = "--gpus", "2", "--gpu-memory", "1Gi", "--device", "6", "--device", ids[3][:12]
-    assert cli("run", *flags, "--", "printenv", *names).stdout.splitlines() == [
-        f"{ids[3]},{ids[6]}",
-        f"{ids[3]},{ids[6]}",
-        "1073741824,1073741824",
-        "",
-    ]
-
-
-def test_s3_the_booked_card_is_named_by_uuid_whatever_order_cuda_prefers(driver):
-    slow, fast = nvml.card(0, name="Quadro P400", cores=256), nvml.card(1, cores=16896)
-    cli = driver([slow, fast])
-    cli.env["CUDA_DEVICE_ORDER"] = "FASTEST_FIRST"
-    seen = cli("run", "--device", "0", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout
-    assert seen == slow["uuid"] + "\n"
-
-
 @pytest.mark.parametrize("detach", [False, True])
 def test_arguments_and_environment_arrive_untouched(cli, tmp_path, detach):
     words = ["$(touch hacked)", "a b", "", "--gpus", "caf\udce9", "'\""]

@@ -11,13 +11,7 @@ from tests.support.cli import read_when_written
 
 def busy(index, *pids_and_mib):
     used_mib = sum(mib for _, mib in pids_and_mib)
-    return nvml.card(index, 81920, used_mib, compute=nvml.processes(*pids_and_mib))
-
-
-@pytest.fixture
-def visible(sysfs):
-    """Lets detection see a real process as one that has the device open."""
-    return lambda pid: sysfs.process(pid, "python", 0, open_file="/dev/nvidia0") or pid
+    return nvml.card(index, 81920, used_mib, 0, compute=nvml.processes(*pids_and_mib))
 
 
 def test_s2_outside_programs_count_against_a_card_and_are_named(driver, visible):

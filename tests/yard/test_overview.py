@@ -22,7 +22,9 @@ def test_memory_is_split_among_workloads_promises_and_outsiders(driver, sysfs, t
     def look(used_gib, *pids_and_gib):
         listed = nvml.processes(*((pid, size * 1024) for pid, size in pids_and_gib))
         silent = nvml.card(1, 81920, memory=nvml.NOT_SUPPORTED)
-        return driver([nvml.card(0, 81920, used_gib * 1024, compute=listed), silent]).python(LOOK)
+        return driver([nvml.card(0, 81920, used_gib * 1024, 0, compute=listed), silent]).python(
+            LOOK
+        )
 
     cli = driver([nvml.card(0, 81920)])
     script = "echo $$ > worker; exec sleep 600"

@@ -4,8 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
+from gpuyard.access import selectors
+from gpuyard.access.selectors import instance_selector as instance_selector
+from gpuyard.access.selectors import possible_vendors as possible_vendors
 from gpuyard.access.shares import Share
-from gpuyard.hardware.vendors import VENDORS, Vendor, Vendors
+from gpuyard.hardware.vendors import VENDORS, Vendors
+from gpuyard.inputs.settings import DeviceVariables
 from gpuyard.model.containers import Container
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import InvalidField
@@ -14,14 +18,12 @@ from gpuyard.placement.neighbours import nearest_cpus, nearest_memory_nodes, nea
 
 RESERVED_VARIABLES = frozenset(
     {"GPUYARD_DEVICES", "GPUYARD_MEMORY_BYTES", "GPUYARD_WORKLOAD_ID"}.union(
-        *(
-            (vendor.selector_variable, *vendor.selector_aliases, *vendor.ordinal_variables)
-            for vendor in VENDORS.values()
-        ),
-        *(vendor.overriding_variables for vendor in VENDORS.values()),
-        filter(None, (vendor.instance_variable for vendor in VENDORS.values())),
+        *map(selectors.selector_names, VENDORS.values())
     )
 )
+ORDER_ENV = {name: value for row in VENDORS.values() for name, value in row.pci_order_env.items()}
+# Vulkan ignores the vendors' variables, so through it Ollama would find every card of the host.
+NO_VULKAN = {"OLLAMA_VULKAN": "0"}
 
 
 class Edits(Struct, frozen=True, kw_only=True):
@@ -38,6 +40,12 @@ class Edits(Struct, frozen=True, kw_only=True):
     groups: tuple[int, ...] = ()
     cdi_devices: tuple[str, ...] = ()
     runtime: str | None = None
+
+    def env_with(self, own: Mapping[str, str]) -> dict[str, str]:
+        """With a workload's own variables on top, but for the order that the numbers rely on."""
+        return (
+            self.env | dict(own) | {name: self.env[name] for name in ORDER_ENV if name in self.env}
+        )
 
 
 def refuse_variables(container: Container, reserved: frozenset[str]) -> None:
@@ -75,19 +83,27 @@ def edits_for(
     gpus: Gpus,
     inventory: Inventory,
     vendors: Vendors,
+    form: DeviceVariables = "numbers",
     *,
     confined: bool = False,
 ) -> Edits:
-    """`confined` is for a container that can open no other device."""
+    """The edits that give a workload its grants.
+
+    `confined` is for a container that can open no other device.
+    """
+    vendors = selectors.in_form(vendors, form)
     by_id = {device.id: device for device in inventory.walk()}
     strict = {row.name for row in vendors.values() if row.selectors_must_ascend}
     ascending = {device.id: device.index for device in by_id.values() if device.vendor in strict}
     grants = sorted(grants, key=lambda grant: ascending.get(grant.device_id, -1))
     devices = [by_id[grant.device_id] for grant in grants]
     cards = [by_id[grant.card_id] for grant in grants]
-    env = _selectors(devices, inventory, vendors, confined) | _masks(devices, grants)
+    env = selectors.selector_env(devices, inventory, vendors, form, confined=confined)
+    env |= _masks(devices, grants, env, vendors, form)
     for device in devices:
-        env |= instance_selector(device, vendors)
+        env |= selectors.instance_selector(device, vendors)
+    if not confined and any(card not in devices for card in inventory.devices):
+        env |= NO_VULKAN
     env |= {
         "GPUYARD_DEVICES": ",".join(grant.device_id for grant in grants),
         "GPUYARD_MEMORY_BYTES": ",".join(str(grant.memory_bytes or "") for grant in grants),
@@ -100,21 +116,11 @@ def edits_for(
     nodes = nearest_memory_nodes(cards) if gpus.bind_memory else []
     return Edits(
         env=env,
-        unset=_rivals(env, inventory, vendors),
+        unset=selectors.rival_env(env, inventory, vendors),
         nics=tuple(nics),
         cpus=tuple(cpus),
         memory_nodes=tuple(nodes),
     )
-
-
-def _rivals(env: Mapping[str, str], inventory: Inventory, vendors: Vendors) -> dict[str, str]:
-    """The variables that would make a runtime choose other devices than `env` does."""
-    found: dict[str, str] = {}
-    for row in vendors.values():
-        if count := sum(each.vendor == row.name for each in inventory.walk()):
-            found |= dict.fromkeys(row.also_obeys, ",".join(map(str, range(count))))
-            found |= dict.fromkeys(row.overriding_variables, env.get(row.selector_variable, ""))
-    return {name: value for name, value in found.items() if name not in env}
 
 
 def laid_over(
@@ -123,51 +129,25 @@ def laid_over(
     return {name: value for name, value in inherited.items() if name not in unset} | dict(env)
 
 
-def possible_vendors(inventory: Inventory, vendors: Vendors) -> list[Vendor]:
-    """Those that the host may have. A simulated one lacks vendors that the real one may have."""
-    absent = {state.vendor for state in inventory.vendors if state.state == "absent"}
-    return [row for row in vendors.values() if inventory.simulated or row.name not in absent]
-
-
-def _selectors(
-    devices: Sequence[Device], inventory: Inventory, vendors: Vendors, confined: bool
+def _masks(
+    devices: Sequence[Device],
+    grants: Sequence[Grant],
+    selector_env: Mapping[str, str],
+    vendors: Vendors,
+    form: DeviceVariables,
 ) -> dict[str, str]:
-    # Some frameworks take a vendor's variable as a sign of its hardware, so a vendor that the
-    # host lacks gets none.
-    hidden = possible_vendors(inventory, vendors) if devices else vendors.values()
-    env = {name: "" for row in hidden for name in (row.selector_variable, *row.ordinal_variables)}
-    granted = [row for row in vendors.values() if any(d.vendor == row.name for d in devices)]
-    for name in (name for row in granted for name in row.also_obeys):
-        env.pop(name, None)
-    values: dict[str, set[str]] = {}
-    for row in granted:
-        own = [device.selector or device.id for device in devices if device.vendor == row.name]
-        if confined and all(map(str.isdecimal, own)):
-            # Ordinals count the devices that a process can open.
-            own = [str(sorted(own, key=int).index(ordinal)) for ordinal in own]
-        for name in (row.selector_variable, *row.selector_aliases):
-            values.setdefault(name, set()).add(",".join(own))
-        for name in row.ordinal_variables:
-            values.setdefault(name, set()).add(",".join(map(str, range(len(own)))))
-    # Vendors share variables. Only a pod can have two that disagree, and its nodes confine it.
-    env = {name: value for name, value in env.items() if name not in values}
-    return env | {name: min(given) for name, given in values.items() if len(given) == 1}
-
-
-def instance_selector(device: Device, vendors: Vendors) -> dict[str, str]:
-    name = vendors[device.vendor].instance_variable if device.vendor in vendors else None
-    return {name: device.id} if name and device.gpu_instance_id is not None else {}
-
-
-def _masks(devices: Sequence[Device], grants: Sequence[Grant]) -> dict[str, str]:
-    """Devices count as the workload sees them. One that is left out has all its units.
+    """The masks of compute units. A device that is left out has all its units.
 
     Set even if empty, since a mask from the caller or the image would name other devices.
     """
     env = {}
-    for name, vendor in VENDORS.items():
-        own = [g for device, g in zip(devices, grants, strict=True) if device.vendor == name]
-        if own and vendor.mask_variable:
-            sets = (f"{at}:{g.compute_units}" for at, g in enumerate(own) if g.compute_units)
-            env[vendor.mask_variable] = ";".join(sets)
+    for row in vendors.values():
+        own = [g for device, g in zip(devices, grants, strict=True) if device.vendor == row.name]
+        if own and row.mask_variable:
+            # ROCr reads the mask, and counts the devices before HIP's variable cuts them down.
+            places: Sequence[object] = range(len(own))
+            if selectors.is_hip_alone(row, form):
+                places = selector_env[row.selector_variable].split(",")
+            masked = ((at, g) for at, g in zip(places, own, strict=True) if g.compute_units)
+            env[row.mask_variable] = ";".join(f"{at}:{g.compute_units}" for at, g in masked)
     return env

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
-import msgspec
 
 from gpuyard.inputs.settings import Settings, load_settings
 from gpuyard.model.checks import check_name
@@ -124,8 +123,7 @@ def say(message: str, remedy: str = "") -> None:
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:
-    data = to_json(value)
-    sys.stdout.buffer.write((data if one_line else msgspec.json.format(data)) + b"\n")
+    sys.stdout.buffer.write(to_json(value, indent=None if one_line else 2) + b"\n")
     sys.stdout.buffer.flush()
 
 

@@ -101,7 +101,7 @@ def print_devices(
     ledger = (
         f"The ledger is shared: {folder}"
         if shared
-        else "The ledger is private, so other users' bookings are not seen. See `gpuyard setup`."
+        else "The ledger is private, so other users' bookings are not shown. See `gpuyard setup`."
     )
     print_notes([*_device_notes(inventory), *_host_notes(inventory), ledger])
 
@@ -113,6 +113,8 @@ def _device_notes(inventory: Inventory) -> Iterator[str]:
             yield f"GPU {label} is {card.health_reason}"
         elif card.health == "unhealthy":
             yield f"GPU {label} is unhealthy: {card.health_reason}"
+        if card.compute_mode == "exclusive_process":
+            yield f"GPU {label} is in exclusive-process mode, and takes one workload at a time."
         if card.unified_memory:
             yield f"GPU {label} has unified memory, which it shares with the system."
         if card.partition_mode and not card.partitions:

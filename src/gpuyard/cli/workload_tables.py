@@ -11,6 +11,7 @@ from gpuyard.ledger.hours import Hours
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import EVICTED, ContainerStatus, Status
 from gpuyard.model.units import format_bytes, format_duration
+from gpuyard.model.usage import GrantUsage
 
 _LONGEST_COMMAND = 40
 
@@ -41,6 +42,16 @@ def _grant(grant: Grant) -> str:
     return "; ".join(str(fact) for fact in facts if fact)
 
 
+def _usage(usage: GrantUsage) -> str:
+    peak_bytes, percent = usage.peak_memory_bytes, usage.mean_utilization_percent
+    facts = [
+        peak_bytes is not None and f"peak {format_bytes(peak_bytes)}",
+        percent is not None and f"mean utilisation {percent:.0f}%",
+        usage.refusals and f"allocations refused: {usage.refusals}",
+    ]
+    return "; ".join(str(fact) for fact in facts if fact)
+
+
 def _duration(status: Status) -> str:
     """Time spent running, or so far waiting."""
     end = status.ended_at or datetime.now(UTC)
@@ -56,6 +67,11 @@ def _duration(status: Status) -> str:
     return f"{seconds}s"
 
 
+def _first_sentence(message: str) -> str:
+    """A row has room for the cause. `get` shows the remedy too."""
+    return re.split(r"\. (?=[A-Z])", message)[0]
+
+
 def detail(status: Status) -> str:
     if status.state == "queued" and status.backend == "kubernetes":
         return f"for {status.request}" + f": {status.message}" * bool(status.message)
@@ -63,9 +79,9 @@ def detail(status: Status) -> str:
         place = f"#{status.queue_position} " if status.queue_position else "(on hold) "
         return f"{place}for {status.request}"
     if status.state in ("starting", "running", "unhealthy") and status.message:
-        return status.message
+        return _first_sentence(status.message)
     if status.state == "failed" and (status.message.startswith(EVICTED) or not status.started_at):
-        return status.message
+        return _first_sentence(status.message)
     images = [each.image.rpartition("/")[2] for each in status.containers if each.role == "main"]
     ports = [f"{port.host_port}->{port.container_port}" for port in status.ports]
     command = " ".join([*images[:1], *ports, *map(shlex.quote, status.command or ())])
@@ -124,6 +140,7 @@ def status_rows(status: Status) -> list[tuple[str, str]]:
     def when(moment: datetime | None) -> str | None:
         return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else None
 
+    labels = {grant.device_id: grant.device_label for grant in status.grants}
     first, *further = re.split(r"; (?=devices? )", status.message)
     rows = [
         ("Name", status.full_name),
@@ -141,6 +158,12 @@ def status_rows(status: Status) -> list[tuple[str, str]]:
         ("Priority", status.priority or None),
         ("Time limit", status.time_limit_seconds and format_duration(status.time_limit_seconds)),
         *((f"GPU {grant.device_label}", _grant(grant)) for grant in status.grants),
+        *(
+            (f"Use of GPU {labels[x.device_id]}", _usage(x))
+            for x in status.usage
+            if x.device_id in labels
+        ),
+        ("Advice", status.advice),
         ("Ports", ", ".join(map(str, status.ports))),
         *((f"Container {each.name}", _container(each)) for each in status.containers),
         ("Labels", ", ".join(map("=".join, status.labels.items()))),

@@ -126,7 +126,7 @@ def grants_for(
             compute_units=placed.compute_units,
         )
         if percent >= 100 or card.partition_mode or not placed.memory_mib:
-            holding = Holding(memory_bytes=device.memory_bytes, whole=True, card_id=card.id)
+            holding = Holding(memory_bytes=device.bookable_bytes, whole=True, card_id=card.id)
         grants.append(holding.as_grant(device.id, placed.container, placed.role))
     return tuple(grants)
 

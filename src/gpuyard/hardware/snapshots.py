@@ -12,15 +12,17 @@ from gpuyard.model.checks import check_integer
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput, quote, suggest
 
-SNAPSHOT_VERSION = 1
+# Version 2 only added fields, so version 1 reads as it is.
+SNAPSHOT_VERSION = 2
 
 
 class Snapshot(Inventory, frozen=True, kw_only=True):
     version: int
 
     def __post_init__(self) -> None:
-        if self.version != SNAPSHOT_VERSION:
-            raise InvalidField("version", f"{self.version} is unknown", "Write version 1.")
+        if not 1 <= self.version <= SNAPSHOT_VERSION:
+            remedy = f"Write version {SNAPSHOT_VERSION}."
+            raise InvalidField("version", f"{self.version} is unknown", remedy)
         seen: set[str] = set()
         for at, card in enumerate(self.devices):
             for device in (card, *card.partitions):
@@ -34,6 +36,8 @@ class Snapshot(Inventory, frozen=True, kw_only=True):
                 numbers = {
                     "index": (device.index, 0),
                     "memory_bytes": (device.memory_bytes, 1),
+                    "reserved_bytes": (device.reserved_bytes, 0),
+                    "memory_bytes less reserved_bytes": (device.bookable_bytes, 1),
                     "reading.memory_used_bytes": (device.reading.memory_used_bytes, 0),
                 }
                 for field, (number, lowest) in numbers.items():

@@ -26,6 +26,8 @@ def _vetted(device: Device, ids: set[str]) -> Device:
     if device.memory_bytes is not None and not 0 < device.memory_bytes <= _MOST_MEMORY_BYTES:
         reason = f"the driver reports an impossible memory size, {device.memory_bytes} bytes"
         device = replace(_unhealthy(device, reason), memory_bytes=None)
+    if not 0 <= (device.reserved_bytes or 0) < (device.memory_bytes or 1):
+        device = replace(device, reserved_bytes=None)
     if device.power_limit_watts is not None and not 0 < device.power_limit_watts <= 20_000:
         device = replace(device, power_limit_watts=None)
     for field, what, least, most in (

@@ -22,6 +22,7 @@ class Allowance(Struct, frozen=True, kw_only=True):
     memory_bytes: int | None = None
     default_seconds: float | None = None
     most_seconds: float | None = None
+    may_overbook: bool = True
 
     @property
     def is_capped(self) -> bool:
@@ -41,6 +42,7 @@ class _Terms(Struct, frozen=True, kw_only=True):
     max_memory: str | None = None
     default_time_limit: str | None = None
     max_time_limit: str | None = None
+    allow_overbook: bool | None = None
 
     def __post_init__(self) -> None:
         self.over(self)
@@ -54,6 +56,8 @@ class _Terms(Struct, frozen=True, kw_only=True):
         def seconds(field: str) -> float | None:
             return None if (text := given(field)) is None else parse_duration(text, field)
 
+        own = self.allow_overbook
+        allows_overbook = general.allow_overbook if own is None else own
         devices, memory = given("max_devices"), given("max_memory")
         if devices is not None and not (devices.isdecimal() and len(devices) < 10):
             remedy = f'Use a whole number, or "{_NO_LIMIT}".'
@@ -63,6 +67,7 @@ class _Terms(Struct, frozen=True, kw_only=True):
             memory_bytes=None if memory is None else parse_bytes(memory, "max_memory"),
             default_seconds=seconds("default_time_limit"),
             most_seconds=seconds("max_time_limit"),
+            may_overbook=allows_overbook is not False,
         )
 
 
@@ -108,7 +113,7 @@ def _parsed(path: str, edition: tuple[int, ...]) -> Rules:
     from gpuyard.inputs import schema, toml_reader
     from gpuyard.inputs.text import read_file
 
-    root = toml_reader.parse(read_file(path), path)
+    root = toml_reader.parse(read_file(path), path, example='max_memory = "120Gi"')
     with schema.locating(root, path):
         schema.check_version(root, RULES_VERSION)
         return schema.build(Rules, root)

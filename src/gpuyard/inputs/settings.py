@@ -15,6 +15,7 @@ from gpuyard.model.vendor_terms import VendorTerms
 SYSTEM_FILE = "/etc/gpuyard/config.toml"
 SHARED_FOLDER = "/var/lib/gpuyard"
 PathArgument = str | os.PathLike[str]
+DeviceVariables = Literal["numbers", "uuids", "hip"]
 
 
 class ShareTerms(Struct, frozen=True, kw_only=True):
@@ -24,6 +25,7 @@ class ShareTerms(Struct, frozen=True, kw_only=True):
     context_bytes: int | None = None
     stops_when_over: bool = False
     check_seconds: float = 5
+    device_variables: DeviceVariables = "numbers"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -45,6 +47,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     cluster_devices: Literal["auto", "shares", "plugin", "dra", "variables"] = "auto"
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     device_access: Literal["auto", "cdi", "runtime", "own"] = "auto"
+    device_variables: DeviceVariables = "numbers"
     cdi_folders: tuple[str, ...] = ()
     registry: str | None = None
     registry_user: str | None = None
@@ -97,9 +100,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     def state_root(self) -> str:
         if self.home or os.path.isdir(SHARED_FOLDER):
             return self.home or SHARED_FOLDER
-        # Per host, since a home folder is often mounted on several.
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        return os.path.abspath(f"{state}/gpuyard/{os.uname().nodename}")
+        return private_folder()
 
     def share_terms(self) -> ShareTerms:
         context, words = self.context_memory, {"auto": None, "0": 0}
@@ -109,7 +110,15 @@ class Settings(Struct, frozen=True, kw_only=True):
             else parse_bytes(context, "context_memory"),
             stops_when_over=self.over_share == "stop",
             check_seconds=self.share_check_seconds,
+            device_variables=self.device_variables,
         )
+
+
+def private_folder() -> str:
+    """The state folder of a user who has neither named one nor run `setup`."""
+    # Per host, since a home folder is often mounted on several.
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.abspath(f"{state}/gpuyard/{os.uname().nodename}")
 
 
 def load_settings(config: PathArgument | None = None, **flags: PathArgument | None) -> Settings:
@@ -166,7 +175,7 @@ def _from_file(path: str) -> Mapping[str, object]:
     from gpuyard.inputs import schema, toml_reader
     from gpuyard.inputs.text import read_file
 
-    root = toml_reader.parse(read_file(path), path)
+    root = toml_reader.parse(read_file(path), path, example='policy = "spread"')
     with schema.locating(root, path):
         values = asdict(schema.build(Settings, root))
     given = root.value if isinstance(root.value, dict) else {}

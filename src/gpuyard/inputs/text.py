@@ -1,6 +1,7 @@
 """A text file, however an editor saved it."""
 
-import codecs
+import io
+import json
 import sys
 
 from gpuyard.model.errors import InvalidInput
@@ -9,12 +10,6 @@ from gpuyard.model.units import MIB, format_bytes
 MOST_FILE_BYTES = MIB
 MOST_DEPTH = 64
 TOO_DEEP = f"nested more than {MOST_DEPTH} deep", "Flatten it."
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_file(path: str) -> str:
@@ -39,23 +34,11 @@ def read_bytes(path: str, most_bytes: int) -> bytes:
 
 
 def decode(data: bytes, path: str) -> str:
-    encoding = _encoding(data)
+    """UTF-8 or UTF-16, with or without a byte order mark, as text with Unix line ends."""
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise InvalidInput(
-            f"{path}:{line}: not valid {encoding.upper()}", "Save the file as UTF-8."
+            f"{path}:{line}: not valid {error.encoding.upper()}", "Save the file as UTF-8."
         ) from None
-    # Old Windows editors end a file with Ctrl-Z.
-    return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # These files start with an ASCII character, so a zero beside it means UTF-16.
-    if data[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if data[1:2] == b"\0" else "utf-8"

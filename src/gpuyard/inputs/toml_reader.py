@@ -6,10 +6,15 @@ import tomllib
 from gpuyard.inputs.nodes import Node, located
 from gpuyard.inputs.text import MOST_DEPTH, TOO_DEEP
 
+_Path = tuple[str, ...]
+_KEY = r"""[\w-]+|"[^"]*"|'[^']*'"""
+_HEADER_OR_KEY = re.compile(rf"\s*(\[*)((?:\s*(?:{_KEY})\s*\.?)++)[=\]]")
 
-def parse(text: str, source: str) -> Node:
+
+def parse(text: str, source: str, *, example: str) -> Node:
+    """`example` is a right line for this kind of file, which a syntax error shows."""
     try:
-        return _node(tomllib.loads(text), _key_lines(text), None, depth=1)
+        return _node(tomllib.loads(text), _key_lines(text), (), None)
     except RecursionError:
         raise located(source, None, *TOO_DEEP) from None
     except ValueError as error:
@@ -18,25 +23,32 @@ def parse(text: str, source: str) -> Node:
             source,
             int(line[1]) if line else None,
             f"not valid TOML: {error}",
-            'Write one setting per line, with text in quotes: policy = "spread".',
+            f"Write one key per line, with text in quotes: {example}.",
         ) from None
 
 
-def _key_lines(text: str) -> dict[str, int]:
-    """Where each key first appears. tomllib keeps no positions."""
-    lines: dict[str, int] = {}
+def _key_lines(text: str) -> dict[_Path, int]:
+    """The line on which each key first appears, by its full path. tomllib keeps no positions."""
+    lines: dict[_Path, int] = {}
+    table: _Path = ()
     for number, line in enumerate(text.split("\n"), 1):
-        if key := re.match(r"""[\s\["']*([\w-]+)""", line):
-            lines.setdefault(key[1], number)
+        if found := _HEADER_OR_KEY.match(line):
+            path = tuple(key.strip("\"'") for key in re.findall(_KEY, found[2])[:MOST_DEPTH])
+            if found[1]:
+                table = path
+            else:
+                path = table + path
+            for length in range(1, len(path) + 1):
+                lines.setdefault(path[:length], number)
     return lines
 
 
-def _node(value: object, lines: dict[str, int], line: int | None, depth: int) -> Node:
-    if depth > MOST_DEPTH:
+def _node(value: object, lines: dict[_Path, int], path: _Path, line: int | None) -> Node:
+    if len(path) >= MOST_DEPTH:
         raise RecursionError
+    line = lines.get(path, line)
     if isinstance(value, dict):
-        members = {k: _node(v, lines, lines.get(k, line), depth + 1) for k, v in value.items()}
-        return Node(members, line)
+        return Node({k: _node(v, lines, (*path, k), line) for k, v in value.items()}, line)
     if isinstance(value, list):
-        return Node([_node(item, lines, line, depth + 1) for item in value], line)
+        return Node([_node(item, lines, (*path, ""), line) for item in value], line)
     return Node(str(value), line)

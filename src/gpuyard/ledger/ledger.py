@@ -4,15 +4,16 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property
 
 import msgspec
 from msgspec.structs import replace
 
 from gpuyard.ledger import hours
+from gpuyard.ledger.claims import ClaimClash, Claims, claim_key
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.folder import DRAFT_PREFIX, StateFolder, state_errors
-from gpuyard.ledger.lifelines import GIVEN_UP, Lifelines
+from gpuyard.ledger.lifelines import GIVEN_UP, Lifeline, Lifelines
 from gpuyard.ledger.liveness import Verdict, judge
 from gpuyard.ledger.store import Table, open_table
 from gpuyard.model.errors import StateError
@@ -26,9 +27,9 @@ _DRAFT_SECONDS = 60
 class View:
     """The entries that are not dead, at one moment."""
 
-    def __init__(self, stored: Iterable[Entry], lifelines: Lifelines) -> None:
+    def __init__(self, stored: Iterable[Entry], lifelines: Lifelines, claims: Claims) -> None:
+        self._lifelines, self._claims = lifelines, claims
         # One supervisor's lifeline can stand for a thousand entries.
-        self._lifelines = lifelines
         self._is_held = cache(lifelines.is_held)
         self.entries: dict[str, Entry] = {}
         self.verdicts: dict[str, Verdict] = {}
@@ -41,6 +42,11 @@ class View:
         if verdict.state != "dead":
             self.entries[entry.id], self.verdicts[entry.id] = entry, verdict
         return verdict.state != "dead"
+
+    @cached_property
+    def claimed(self) -> dict[str, int]:
+        """The devices that other private ledgers hold, as `Claims.of_others` gives them."""
+        return self._claims.of_others()
 
     def bookings(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if not entry.waiting]
@@ -67,9 +73,9 @@ class View:
 class Transaction(View):
     """A view that nobody else can change, with the means to change it."""
 
-    def __init__(self, table: Table, lifelines: Lifelines) -> None:
+    def __init__(self, table: Table, lifelines: Lifelines, claims: Claims) -> None:
         self._stored = {entry.id: entry for entry in table.read()}
-        super().__init__(self._stored.values(), lifelines)
+        super().__init__(self._stored.values(), lifelines, claims)
         self._table = table
         self.changed = False
         for entry in self.dead:
@@ -93,6 +99,16 @@ class Transaction(View):
         self._table.delete(entry_id)
         self.entries.pop(entry_id, None)
         self.changed = True
+
+    def check_claims(self) -> None:
+        """Raise `ClaimClash` if another ledger has claimed one of our devices since `claimed`.
+
+        Call it once our own claims are made. Of two ledgers that race, at least one sees the other.
+        """
+        new = self._claims.of_others().keys() - self.claimed.keys()
+        held = (grant for entry in self.bookings() for grant in entry.grants or ())
+        if any(claim_key(key) in new for grant in held for key in (grant.device_id, grant.card_id)):
+            raise ClaimClash
 
     def _tidy(self) -> None:
         """Restore live bookings that a replaced ledger lacks, and clear the dead's files."""
@@ -129,11 +145,22 @@ class Ledger:
         self._folder = folder
         with state_errors(folder.root):
             self.lifelines = Lifelines(folder)
+        self.claims = Claims(folder)
+
+    def hold(self, booking: Entry) -> Lifeline:
+        """Take a booking's lifeline and claim its devices. Call inside a transaction."""
+        lifeline = self.lifelines.hold(booking.id)
+        try:
+            lifeline.claim_fds += self.claims.make(booking.grants or ())
+        except OSError:
+            lifeline.close()
+            raise
+        return lifeline
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         with open_table(self._folder, write=True) as table:
-            transaction = Transaction(table, self.lifelines)
+            transaction = Transaction(table, self.lifelines, self.claims)
             yield transaction
         if transaction.changed:
             # The first waiter watches over the queue, and the second over the first.
@@ -144,7 +171,7 @@ class Ledger:
         """Works on a full disk too: the dead are left out even if they cannot be deleted."""
         with open_table(self._folder, write=False) as table:
             stored = table.read()
-            view = View(stored, self.lifelines)
+            view = View(stored, self.lifelines, self.claims)
             names = os.listdir(self.lifelines.path)
         receipts = {name.removesuffix(_RECEIPT) for name in names if name.endswith(_RECEIPT)}
         if view.dead or not receipts.issubset(view.entries):
@@ -197,7 +224,7 @@ class Ledger:
             return True
         # Whoever booked it may have been killed before writing the receipt.
         with suppress(StateError), open_table(self._folder, write=False) as table:
-            return bool(View(table.read(entry_id), self.lifelines).bookings())
+            return bool(View(table.read(entry_id), self.lifelines, self.claims).bookings())
         return True
 
     def release(self, entry_id: str, meanwhile: Callable[[], None] = lambda: None) -> View | None:

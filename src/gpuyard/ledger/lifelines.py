@@ -8,6 +8,7 @@ gone. That works between users and PID namespaces, and needs no polling.
 import errno
 import os
 import stat
+from collections.abc import Sequence
 from contextlib import suppress
 
 from gpuyard.ledger.folder import StateFolder
@@ -16,10 +17,17 @@ GIVEN_UP = ".given-up"
 
 
 class Lifeline:
-    """The held end. It has no finalizer, so a forked child may close or keep it as it needs."""
+    """The held end, and the claims of the booking that it stands for.
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+    It has no finalizer, so a forked child may close or keep it as it needs.
+    """
+
+    def __init__(self, fd: int, claim_fds: Sequence[int] = ()) -> None:
+        self.fd, self.claim_fds = fd, list(claim_fds)
+
+    @property
+    def fds(self) -> list[int]:
+        return [self.fd, *self.claim_fds]
 
     def drain(self) -> None:
         with suppress(BlockingIOError):
@@ -27,8 +35,9 @@ class Lifeline:
 
     def close(self) -> None:
         if self.fd >= 0:
-            os.close(self.fd)
-            self.fd = -1
+            for fd in self.fds:
+                os.close(fd)
+            self.fd, self.claim_fds = -1, []
 
 
 class Lifelines:

@@ -11,6 +11,8 @@ Health = Literal["healthy", "unhealthy", "unknown"]
 Fabric = Literal[
     "nvlink", "nvswitch", "xgmi", "hccs", "sio", "ub", "mlulink", "metaxlink", "mtlink", "icn"
 ]
+# Whether the driver lets any number of processes compute on a card, only one, or none.
+ComputeMode = Literal["default", "exclusive_process", "prohibited"]
 # How the health reason of a card that was taken out of service begins.
 CORDONED = "cordoned by "
 # Nearest first, named as nvidia-smi names them.
@@ -29,6 +31,10 @@ class Process(Record, frozen=True, kw_only=True):
     kind: Literal["compute", "graphics"] = "compute"
     name: str | None = None
     uid: int | None = None
+    # A compute process that has a graphics context too, as a remote desktop has.
+    also_draws: bool = False
+    # Its own part of the device's utilisation. It is read only where several processes compute.
+    utilization_percent: float | None = None
 
 
 class Reading(Record, frozen=True, kw_only=True):
@@ -95,6 +101,9 @@ class Device(Record, frozen=True, kw_only=True):
     index: int
     name: str
     memory_bytes: int | None = None
+    # The part of `memory_bytes` that the driver keeps for itself.
+    reserved_bytes: int | None = None
+    compute_mode: ComputeMode | None = None
     health: Health = "unknown"
     health_reason: str = ""
     unified_memory: bool = False
@@ -154,12 +163,23 @@ class Device(Record, frozen=True, kw_only=True):
     def is_cordoned(self) -> bool:
         return self.health == "unhealthy" and self.health_reason.startswith(CORDONED)
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the driver lists it but can no longer read it."""
+        return self.health == "unhealthy" and self.reading.memory_used_bytes is None
+
+    @property
+    def bookable_bytes(self) -> int | None:
+        """The memory that programs can allocate."""
+        return self.memory_bytes and self.memory_bytes - (self.reserved_bytes or 0)
+
     def partition(self, profile: Profile) -> "Device":
         """What one of this card would be like, but for its identity."""
         return replace(
             self,
             name=f"{self.name} MIG {profile.name}",
             memory_bytes=profile.memory_bytes,
+            reserved_bytes=None,
             compute_units=profile.compute_units,
             cores=None,
             profile=profile.name,

@@ -15,6 +15,8 @@ Isolation = Literal["exclusive", "hardware", "library", "none"]
 # Init containers run one after another, beside the sidecars and before the main ones.
 Role = Literal["init", "sidecar", "main"]
 MOST_DEVICES = 4096
+# The `container` of a grant for a free device that a workload began to use without asking.
+UNREQUESTED = ""
 ISOLATION_CHOICES = ("auto", "hardware", "library", "none")
 
 
@@ -114,6 +116,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=
     # Any of these, by its exact name.
     models: tuple[str, ...] = ()
     device_ids: tuple[str, ...] = ()
+    # The caller's variable that `device_ids` came from, if the request itself named none.
+    narrowed_by: str = ""
     include_ids: tuple[str, ...] = ()
     excluded_ids: tuple[str, ...] = ()
     numa_node: int | None = None
@@ -125,7 +129,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=
     # Only a partition with memory of its own will do, and percentages are of its card.
     needs_hardware: bool = False
     may_make_partitions: bool = False
-    # It takes its devices in whatever state they are, and whoever holds them.
+    # It takes its devices whoever holds them, and even if they are faulty.
     overbook: bool = False
     is_local_process: bool = False
 

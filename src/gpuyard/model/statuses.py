@@ -9,10 +9,11 @@ from gpuyard.model.names import DEFAULT_NAMESPACE, join
 from gpuyard.model.parts import Port
 from gpuyard.model.requests import Grant, Role
 from gpuyard.model.units import format_duration
+from gpuyard.model.usage import GrantUsage
 
 State = Literal["queued", "starting", "running", "unhealthy", "succeeded", "failed", "stopped"]
 ENDED_STATES = ("succeeded", "failed", "stopped")
-# How the message of a workload that passed its share or its time limit begins.
+# How the message of a workload that passed its grant or its time limit begins.
 EVICTED = "stopped for being "
 # As timeout(1) gives.
 OVERDUE_EXIT_CODE = 124
@@ -47,6 +48,9 @@ class Status(Struct, frozen=True, kw_only=True):
     message: str = ""
     exit_code: int | None = None
     grants: tuple[Grant, ...] = ()
+    # What it has used of them so far, and what to ask for next time. Only its owner has these.
+    usage: tuple[GrantUsage, ...] = ()
+    advice: str = ""
     namespace: str = DEFAULT_NAMESPACE
     backend: str = "local"
     # In a cluster, once it has one.

@@ -15,10 +15,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def to_json(value: object) -> bytes:
+def to_json(value: object, *, indent: int | None = None) -> bytes:
     try:
-        return msgspec.json.encode(value)
+        data = msgspec.json.encode(value)
     except UnicodeEncodeError:
         import json  # Unlike msgspec, it carries arguments that are not UTF-8.
 
-        return json.dumps(msgspec.to_builtins(value)).encode()
+        return json.dumps(msgspec.to_builtins(value), indent=indent).encode()
+    return msgspec.json.format(data, indent=indent) if indent else data

@@ -240,7 +240,7 @@ def _grant(slot: Slot, uses: Uses, request: Request) -> Grant:
     if whole and not (slot.shares_memory or request.overbook):
         isolation = "hardware" if slot.is_partition else "exclusive"
     units = None if whole else units_for(slot, uses.get(slot.device.id, IDLE), request)
-    all_bytes = slot.capacity_bytes if slot.is_partition else slot.device.memory_bytes
+    all_bytes = slot.capacity_bytes if slot.is_partition else slot.device.bookable_bytes
     return Grant(
         container=request.container,
         device_id=slot.device.id,

@@ -24,7 +24,12 @@ def _selected(slot: Slot, use: Use, request: Request) -> Rejection | None:
     device = slot.device
     allowed = request.device_ids and request.device_ids + request.include_ids
     if allowed and device.id not in allowed and slot.card.id not in allowed:
-        return Rejection("not among the devices asked for", permanent=True)
+        among = (
+            f"those in your {request.narrowed_by}"
+            if request.narrowed_by
+            else "the devices asked for"
+        )
+        return Rejection(f"not among {among}", permanent=True)
     if device.id in request.excluded_ids or slot.card.id in request.excluded_ids:
         return Rejection("among the devices ruled out", permanent=True)
     if request.vendor and device.vendor != request.vendor:
@@ -94,10 +99,12 @@ def _too_small(slot: Slot, request: Request) -> str:
 
 
 def _health(slot: Slot, use: Use, request: Request) -> Rejection | None:
+    """Overbooking takes a faulty device too, but none that the administrator has closed."""
     for device in (slot.device, slot.card):
         if device.is_cordoned:
             return Rejection(device.health_reason)
-        if device.health == "unhealthy":
+        is_taken_anyway = request.overbook and device.compute_mode != "prohibited"
+        if device.health == "unhealthy" and not is_taken_anyway:
             return Rejection(f"unhealthy ({device.health_reason or 'no reason given'})")
     return None
 
@@ -118,6 +125,8 @@ def _room(slot: Slot, use: Use, request: Request) -> Rejection | None:
     whole = request.whole or slot.is_partition
     if use.booked_whole or (whole and (use.holders or use.outside_work)):
         return Rejection(f"in use by {_users(use)}")
+    if slot.card.compute_mode == "exclusive_process" and (use.holders or use.outside_work):
+        return Rejection(f"in exclusive-process mode, and in use by {_users(use)}")
     if not request.whole:
         free_bytes = max(memory_room_bytes(slot, use, request), 0)
         if request.bytes_of(slot.capacity_bytes or 0) > free_bytes and (use.holders or not whole):
@@ -137,8 +146,13 @@ def _room(slot: Slot, use: Use, request: Request) -> Rejection | None:
 
 
 def _users(use: Use) -> str:
-    outside = use.outside_holders or (("an unseen program",) if use.outside_bytes else ())
-    parts = [_some(use.holders), outside and f"{_some(outside)} outside gpuyard"]
+    is_unseen = use.outside_bytes and not use.strays
+    outside = use.outside_holders or (("an unseen program",) if is_unseen else ())
+    parts = [
+        _some(use.holders),
+        use.strays and f"{_some(use.strays)} outside its grant",
+        outside and f"{_some(outside)} outside gpuyard",
+    ]
     return " and ".join(part for part in parts if part)
 
 
@@ -186,4 +200,4 @@ FILTERS: dict[str, Filter] = {
 }
 # No setting can switch these off: they keep the request's meaning and the ledger's promise.
 ALWAYS = frozenset({"selected", "size", "health", "room"})
-EVEN_IF_OVERBOOKING = frozenset({"selected", "size"})
+EVEN_IF_OVERBOOKING = frozenset({"selected", "size", "health"})

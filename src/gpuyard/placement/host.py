@@ -61,6 +61,8 @@ class Use(Struct, frozen=True, kw_only=True):
     holders: tuple[str, ...] = ()
     outside_bytes: int = 0
     outside_holders: tuple[str, ...] = ()
+    # Workloads that compute here without a grant. They count as outside work.
+    strays: tuple[str, ...] = ()
     # Outside work, as opposed to a desktop, which rules out granting the device whole.
     outside_work: bool = False
     # The waiting workload that the device is being cleared for.
@@ -88,6 +90,7 @@ class Host:
         for card in inventory.devices:
             label = inventory.label(card).removesuffix(str(card.index))
             siblings = Counter(partition.gpu_instance_id for partition in card.partitions)
+            is_exclusive = card.compute_mode == "exclusive_process"
             offered: list[tuple[Place | None, Device]] = [
                 *((None, each) for each in card.partitions if not each.is_temporary),
                 *planned_partitions(card),
@@ -95,7 +98,7 @@ class Host:
             # A partitioned card without partitions stays, so that a refusal can explain it.
             for place, device in offered or [(None, card)]:
                 sharers = 1 if device.gpu_instance_id is None else siblings[device.gpu_instance_id]
-                size_bytes = device.memory_bytes
+                size_bytes = device.bookable_bytes
                 if size_bytes and device is card:
                     size_bytes = int(size_bytes * sharing.memory_scaling)
                 slot = Slot(
@@ -106,7 +109,7 @@ class Host:
                     capacity_bytes=size_bytes and size_bytes // max(sharers, 1),
                     shares_memory=sharers > 1,
                     compute_percent=round(100 * sharing.compute_scaling),
-                    most_holders=sharing.most_holders,
+                    most_holders=1 if is_exclusive else sharing.most_holders,
                     place=place,
                 )
                 self.slots.append(slot)
@@ -157,7 +160,7 @@ class Host:
     def weigh(self, grants: Sequence[Grant]) -> float:
         """In cards. A share or a partition is its part of the memory, or of compute if more."""
         parts: dict[str, tuple[float, float]] = {}
-        sizes = {card.id: card.memory_bytes for card in self.inventory.devices}
+        sizes = {card.id: card.bookable_bytes for card in self.inventory.devices}
         for grant in at_peak(grants):
             memory, compute = parts.get(grant.card_id, (0, 0))
             size_bytes = sizes.get(grant.card_id)

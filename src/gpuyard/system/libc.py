@@ -11,7 +11,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _FALLOC_FL_KEEP_SIZE = 1
-_MPOL_BIND = 2
+_MPOL_DEFAULT, _MPOL_BIND = 0, 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 # Where /proc/PID/stat has arg_start and arg_end, counted from the field after the name.
 _ARGUMENT_BOUNDS = slice(45, 47)
@@ -49,9 +49,18 @@ def bind_memory(numa_nodes: Sequence[int]) -> bool:
     """For this process and all that it starts. False if the kernel refuses."""
     words = max(numa_nodes) // 64 + 1
     mask = sum(1 << node for node in set(numa_nodes)).to_bytes(8 * words, "little")
-    number = _SET_MEMPOLICY.get(os.uname().machine, -1)
     # The kernel reads one bit fewer than it is told.
-    arguments = ctypes.c_long(_MPOL_BIND), mask, ctypes.c_ulong(64 * words + 1)
+    return _set_memory_policy(_MPOL_BIND, mask, 64 * words + 1)
+
+
+def unbind_memory() -> None:
+    """Let this process, and all that it starts, take memory from any NUMA node again."""
+    _set_memory_policy(_MPOL_DEFAULT, None, 0)
+
+
+def _set_memory_policy(mode: int, mask: bytes | None, bits: int) -> bool:
+    number = _SET_MEMPOLICY.get(os.uname().machine, -1)
+    arguments = ctypes.c_long(mode), mask, ctypes.c_ulong(bits)
     return bool(ctypes.CDLL(None).syscall(ctypes.c_long(number), *arguments) == 0)
 
 

@@ -8,13 +8,14 @@ import os
 import select
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.inputs.rules import Rules
 from gpuyard.ledger import timings
+from gpuyard.ledger.claims import ClaimClash
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.ledger.folder import state_errors
 from gpuyard.ledger.ledger import Transaction, View
@@ -35,6 +36,7 @@ _HARDWARE_CHECK_SECONDS = 1
 # A safety net, for instance under a first waiter that has been suspended.
 _RECHECK_SECONDS = 10
 _LONGEST_RECHECK_SECONDS = 300
+_LONGEST_BACKOFF_SECONDS = 0.05
 
 
 class Booking(Struct, frozen=True):
@@ -63,8 +65,8 @@ def preview(
 ) -> Schedule:
     """What a turn would decide now."""
     host, bookings = Host(inventory), view.bookings()
-    accounts = Accounts(host, rules, bookings)
-    return schedule(host, observe(host, bookings), _queue(view, arriving), time.time(), accounts)
+    accounts, usage = Accounts(host, rules, bookings), observe(host, bookings, claimed=view.claimed)
+    return schedule(host, usage, _queue(view, arriving), time.time(), accounts)
 
 
 def _queue(view: View, arriving: Entry | None) -> list[Entry]:
@@ -88,6 +90,16 @@ def take_turn(
 
     If `own` must wait and is not in the ledger, `before_waiting` takes its lifeline or refuses.
     """
+    while True:
+        with suppress(ClaimClash):
+            return _take_turn(site, inventory, own, before_waiting)
+        # For different times, so that the two who clashed do not clash again.
+        time.sleep(_LONGEST_BACKOFF_SECONDS * os.urandom(1)[0] / 255)
+
+
+def _take_turn(
+    site: Site, inventory: Inventory, own: Entry | None, before_waiting: Callable[[Refusal], None]
+) -> Turn:
     began_at, rules = time.monotonic(), site.rules()
     waiter = own.holder.lifeline if own else site.supervisor_lifeline
     bookings: list[Booking] = []
@@ -96,19 +108,21 @@ def take_turn(
             if own and own.id not in ledger.entries:
                 _check_name_is_free(ledger, own)
             host = Host(site.cordons.shown_on(inventory))
-            usage = observe(host, ledger.bookings())
+            usage = observe(host, ledger.bookings(), claimed=ledger.claimed)
             queue = _queue(ledger, own)
             accounts = Accounts(host, rules, ledger.bookings())
             plan = schedule(host, usage, queue, time.time(), accounts)
             others = []
             for entry in (entry for entry in queue if entry.id in plan.admitted):
                 if entry.id == own.id if own else entry.holder.lifeline == waiter:
-                    lifeline = site.ledger.lifelines.hold(entry.id)
-                    undo.callback(lifeline.close)
                     booked = _book(ledger, host, entry, plan, usage)
+                    lifeline = site.ledger.hold(booked)
+                    undo.callback(lifeline.close)
                     bookings.append(Booking(booked, lifeline, inventory))
                 else:
                     others.append(entry.holder.lifeline)
+            if bookings:
+                ledger.check_claims()
             if bookings or (own and own.id not in ledger.entries):
                 waits = [time.time() - each.entry.arrived_at for each in bookings]
                 timings.record(site.folder, time.monotonic() - began_at, waits)

@@ -114,7 +114,7 @@ def _standing_in(site: Site, old: Entry) -> Iterator[None]:
 
 def _restore(site: Site, old: Record, order: Order) -> str:
     try:
-        again = submission_of(site, order, old.backend, detached=True)
+        again = submission_of(site, order, old.backend, {}, detached=True)
         entry = replace(again.record.entry, requests=old.entry.requests)
         record = replace(again.record, entry=entry, digest=old.digest, terms=old.terms)
         again = replace(again, record=record)

@@ -189,9 +189,9 @@ class Yard:
         site = self._site
         reconcile(site)
         inventory = site.look()
-        requests = [checked_request(site, gpus, "main", inventory, is_local_process=True)]
+        request = checked_request(site, gpus, "main", inventory, os.environ, is_local_process=True)
         entry = new_entry(
-            site, requests, inventory, name=name, kind="lease", priority=priority, detached=False
+            site, [request], inventory, name=name, kind="lease", priority=priority, detached=False
         )
         booking = wait_for_booking(
             site, entry, inventory, no_wait=no_wait, timeout_seconds=timeout_seconds

@@ -28,6 +28,8 @@ from gpuyard.yard.site import Site
 from gpuyard.yard.submission import Submission, plan_for
 
 ENDED_WHILE_WAITING = "its `gpuyard run` ended before its turn came"
+# The `si_code` of a signal that kill(2) sent.
+_SI_USER = 0
 
 
 def run(
@@ -72,8 +74,8 @@ def run(
     if keeper == 0:
         _keep(site, charge, order, plan, client, mask, report)
     os.close(report)
-    _let_go([site.files.fd, files.lock_fd, booking.lifeline.fd, answer])
-    _relay_until_exit(keeper, files)
+    _let_go([site.files.fd, *charge.fds, answer])
+    _relay_until_exit(keeper, files, tell)
     with open(answer, "rb") as pipe:
         message = pipe.read()
     if message[:1].isdigit():
@@ -107,7 +109,7 @@ def _keep(
         if os.getppid() == client:
             keeper = Keeper(site, charge, client)
             keeper.launch(order, plan, mask)
-            _let_go([site.files.fd, charge.files.lock_fd, charge.lifeline.fd, report])
+            _let_go([site.files.fd, *charge.fds, report])
             helpers.let_go_of([2])
             keeper.watch()
             os.write(report, f"{keeper.wait_status or 0} {keeper.eviction}".encode())
@@ -117,7 +119,8 @@ def _keep(
         os._exit(0)
 
 
-def _relay_until_exit(keeper: int, files: WorkloadFiles) -> None:
+def _relay_until_exit(keeper: int, files: WorkloadFiles, tell: Callable[[str], None]) -> None:
+    told = ""
     while not os.waitpid(keeper, os.WNOHANG)[0]:
         received = signal.sigwaitinfo(signals.HANDLED)
         number = received.si_signo
@@ -125,6 +128,11 @@ def _relay_until_exit(keeper: int, files: WorkloadFiles) -> None:
             _stop_as_by(signals.RELAYED[number], files)
         elif number in signals.RELAY_OF and received.si_pid != keeper:
             os.kill(keeper, signals.RELAY_OF[number])
+        elif number == signal.SIGCHLD and received.si_code == _SI_USER:
+            # The keeper has let go of the terminal, and sends this when it has something to say.
+            with suppress(StateError):
+                if (record := files.load()) and record.notice != told:
+                    tell(told := record.notice)
 
 
 def _stop_as_by(number: int, files: WorkloadFiles) -> None:

@@ -29,7 +29,7 @@ def _start(role: str) -> None:
     record, plan = msgspec.convert(task, tuple[Record, LocalPlan | None])
     files = site.files.workload(record.entry.name)
     files.lock_fd = fds[0]
-    charge = Charge(files, record, Lifeline(fds[1]))
+    charge = Charge(files, record, Lifeline(fds[1], fds[2:]))
     if record.backend == "local":
         detached.start_keeper(site, charge, plan)
     else:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuyard.access.shares import without_limits
+from gpuyard.ledger import claims
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.folder import state_errors
 from gpuyard.ledger.ledger import View
@@ -103,6 +104,7 @@ def release_charge(
         with suppress(StateError):  # The next command then finds it gone.
             charge.files.finish(record, state, exit_code, message)
 
+    claims.withdraw(charge.lifeline.claim_fds)
     view = site.ledger.release(charge.record.entry.id, record_end)
     charge.files.unlock()
     charge.lifeline.close()

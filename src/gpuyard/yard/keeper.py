@@ -19,13 +19,14 @@ from gpuyard.hardware.detection import end_standbys
 from gpuyard.ledger.entries import Holder
 from gpuyard.ledger.folder import state_errors
 from gpuyard.model.errors import CannotStart, GpuyardError, StateError, StateHindered
-from gpuyard.model.statuses import EVICTED, OVERDUE_EXIT_CODE, State, overdue_message
+from gpuyard.model.statuses import OVERDUE_EXIT_CODE, State, overdue_message
+from gpuyard.model.text import printable
 from gpuyard.system import libc, procfs
 from gpuyard.system.procfs import ProcessId, Stat
 from gpuyard.system.sysfs import read_text
 from gpuyard.yard import log_file, sharing, signals
-from gpuyard.yard.backstop import Backstop
 from gpuyard.yard.helpers import release_charge
+from gpuyard.yard.monitor import Monitor
 from gpuyard.yard.owner_files import HAS_GUESTS, STOP, Charge
 from gpuyard.yard.records import Order, Record
 from gpuyard.yard.site import Site
@@ -74,7 +75,7 @@ class Keeper:
                     plan=plan,
                     caller=order.caller,
                     workload_id=started.entry.id,
-                    held_fd=self._lifeline.fd,
+                    held_fds=self._lifeline.fds,
                     log_fd=self._log_fd,
                     blocked_signals=blocked_signals,
                     is_simulated=self._site.settings.simulate is not None,
@@ -112,11 +113,11 @@ class Keeper:
 
     def watch(self) -> None:
         """Return once every process of the workload is gone and its booking is released."""
-        backstop = Backstop(self._site, self._record.entry, self._record.terms)
+        monitor = Monitor(self._site, self._record, self._lifeline)
         while True:
             if not self._teardown.has_begun:
-                self._check_share(backstop)
-            due_seconds = backstop.seconds_until_due, self._record.seconds_left
+                self._check(monitor)
+            due_seconds = monitor.seconds_until_due, self._record.seconds_left
             seconds: float | None = min(_LOG_RESERVE_SECONDS, *due_seconds)
             if self._main_has_ended() and not self._is_stopping:
                 self._teardown.begin(LINGER_SECONDS, self._record.grace_seconds)
@@ -138,18 +139,31 @@ class Keeper:
                 log_file.reserve_space(self._log_fd)
         if self._is_overdue:
             self.wait_status = OVERDUE_EXIT_CODE << 8
+        self._record = monitor.closed_in(self._record)
         self._end(*self._outcome())
         self._signal_client(signal.SIGCONT)
 
-    def _check_share(self, backstop: Backstop) -> None:
-        backstop.check_if_due()
-        if backstop.complaint != self._record.message:
-            self._record = replace(self._record, message=backstop.complaint)
+    def _check(self, monitor: Monitor) -> None:
+        monitor.check_if_due()
+        before = self._record
+        self._record = replace(monitor.noted_in(before), message=monitor.complaint)
+        if self._record != before:
             with suppress(StateError):
                 self._files.save(self._record)
-        if backstop.must_stop:
-            self.eviction = EVICTED + backstop.complaint
+        if monitor.notice != before.notice:
+            self._log(monitor.notice)
+            self._signal_client(signal.SIGCHLD)
+        if monitor.trespass:
+            self._log(monitor.trespass)
+        if monitor.eviction:
+            self.eviction = monitor.eviction
             self._teardown.begin(0, self._record.grace_seconds)
+
+    def _log(self, message: str) -> None:
+        """Add a line of our own to a detached workload's log, where its owner will look."""
+        if self._log_fd is not None:
+            with suppress(OSError):
+                os.write(self._log_fd, f"gpuyard: {printable(message)}\n".encode())
 
     @property
     def _main(self) -> ProcessId:

@@ -136,7 +136,7 @@ def _rooms(host: Host, bookings: Sequence[Entry]) -> Iterator[Room]:
 def create(site: Site, gpus: Gpus, profile: str | None) -> list[str]:
     """Booked like a workload's while they are made, so that none takes their place. Gives ids."""
     inventory = site.look()
-    request = checked_request(site, gpus, "main", inventory)
+    request = checked_request(site, gpus, "main", inventory, {})
     named = [x for x in inventory.devices if not request.device_ids or x.id in request.device_ids]
     cards = [card for card in named if not _why_not(card)]
     if not cards:

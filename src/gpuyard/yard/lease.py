@@ -5,6 +5,7 @@ from types import TracebackType
 
 from gpuyard.access.edits import edits_for
 from gpuyard.access.shares import with_libraries
+from gpuyard.ledger import claims
 from gpuyard.model.requests import Gpus, Grant
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
 from gpuyard.yard import partitions, sharing
@@ -23,7 +24,8 @@ class Lease:
         entry = booking.entry
         self.name = entry.name
         self.grants = _noted(entry.grants or ())
-        edits = edits_for(self.grants, gpus, booking.inventory, site.vendors)
+        form = site.settings.device_variables
+        edits = edits_for(self.grants, gpus, booking.inventory, site.vendors, form)
         share = sharing.plan_share(
             site, entry, site.settings.share_terms(), self.grants, gpus, booking.inventory
         )
@@ -55,6 +57,7 @@ class Lease:
     def release(self) -> None:
         """Safe to call twice. In a forked child it leaves the parent's lease alone."""
         if not self.released and os.getpid() == self._taken_by:
+            claims.withdraw(self._booking.lifeline.claim_fds)
             self._site.ledger.give_up(self._booking.entry.id)
         self._booking.lifeline.close()
         if os.getpid() == self._taken_by:

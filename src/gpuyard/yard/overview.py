@@ -58,7 +58,7 @@ def overview(site: Site, inventory: Inventory | None = None) -> Overview:
     statuses, view = statuses_and_view(
         site, include_ended=False, inventory=inventory, owners=owners
     )
-    usage = observe(host, view.bookings(), owners)
+    usage = observe(host, view.bookings(), owners, view.claimed)
     workloads = tuple(status for status in statuses if status.state != "queued")
     queue = (status for status in statuses if status.state == "queued")
     grants: dict[str, list[Grant]] = {}
@@ -89,7 +89,10 @@ def _view(
         memory=_split(total_bytes, device.reading.memory_used_bytes, outside.outside_bytes, grants),
         booked_bytes=sum(grant.memory_bytes or 0 for grant in grants),
         booked_compute_percent=sum(grant.compute_percent or 0 for grant in grants),
-        outside_programs=outside.outside_holders,
+        outside_programs=(
+            *outside.outside_holders,
+            *(f"{x} outside its grant" for x in outside.strays),
+        ),
     )
 
 

@@ -43,7 +43,7 @@ class Charge(Struct, frozen=True):
 
     @property
     def fds(self) -> list[int]:
-        return [self.files.lock_fd, self.lifeline.fd]
+        return [self.files.lock_fd, *self.lifeline.fds]
 
 
 class OwnerFiles:
@@ -186,7 +186,7 @@ class WorkloadFiles:
                 os.fsync(self.lock_fd)
 
     def finish(self, record: Record, state: State, exit_code: int | None, message: str) -> None:
-        message = valid_unicode(message)[:500]
+        message = valid_unicode(message)[:1000]
         ended = replace(
             record, state=state, exit_code=exit_code, message=message, ended_at=time.time()
         )

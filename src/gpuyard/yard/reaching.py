@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from gpuyard.access.edits import edits_for, laid_over
+from gpuyard.access.inheritance import without_parents_choices
 from gpuyard.access.shares import with_libraries
-from gpuyard.backends.local import plan as local
+from gpuyard.backends.local import programs
 from gpuyard.backends.output import STDERR, STDOUT, Output
 from gpuyard.ledger.folder import state_errors
 from gpuyard.model import checks
@@ -90,11 +91,11 @@ def _beside_process(
         raise GpuyardError(f"{files.name} is {record.state}, not running")
     if command.user:
         raise InvalidField("user", "the local backend cannot honour this", "Leave it out.")
-    entry, inventory = record.entry, site.look()
+    entry, inventory, form = record.entry, site.look(), record.terms.device_variables
     with state_errors(files.shown_path):
         files.write(HAS_GUESTS, b"")
-    edits = edits_for(entry.grants or (), Gpus(), inventory, site.vendors)
-    env, folder = laid_over(os.environ, edits.env, edits.unset), None
+    edits = edits_for(entry.grants or (), Gpus(), inventory, site.vendors, form)
+    env, folder = laid_over(without_parents_choices(os.environ), edits.env, edits.unset), None
     if record.detached:
         order = files.load_order()
         planned = plan_for(site, record, order, inventory)
@@ -115,9 +116,7 @@ def _beside_process(
     except OSError as error:
         if error.filename != command.words[0]:
             raise GpuyardError(f"cannot enter {error.filename}: {error.strerror}") from None
-        if isinstance(error, FileNotFoundError):
-            raise local.not_found(command.words[0]) from None
-        raise local.not_executable(command.words[0], error.strerror or "") from None
+        raise programs.failure(command.words[0], error) from None
     result.returncode = result.returncode if result.returncode >= 0 else 128 - result.returncode
     return result
 

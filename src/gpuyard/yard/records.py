@@ -11,6 +11,7 @@ from gpuyard.inputs.settings import ShareTerms
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.parts import Port
 from gpuyard.model.statuses import ENDED_STATES, ContainerStatus, State
+from gpuyard.model.usage import GrantUsage
 from gpuyard.model.workloads import Workload
 from gpuyard.system.procfs import ProcessId
 
@@ -34,6 +35,9 @@ class Record(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     terms: ShareTerms = ShareTerms()
+    usage: tuple[GrantUsage, ...] = ()
+    # Of a device that was booked to it because it began to use it.
+    notice: str = ""
     # The rest is of workloads in an engine.
     containers: tuple[ContainerStatus, ...] = ()
     ports: tuple[Port, ...] = ()

@@ -89,8 +89,8 @@ def _adopt_or_end(site: Site, files: WorkloadFiles, record: Record) -> None:
     if judge(entry, site.ledger.lifelines.is_held(entry.id)).state == "dead":
         site.ledger.release(entry.id, lambda: files.finish(record, "failed", None, STATUS_UNKNOWN))
     elif entry.holder.main and entry.holder.main.is_local:
-        with site.ledger.transaction():
-            lifeline = site.ledger.lifelines.hold(entry.id)
+        with site.ledger.transaction() as ledger:
+            lifeline = site.ledger.hold(ledger.entries.get(entry.id, entry))
         try:
             start_keeper(site, Charge(files, record, lifeline), None)
         finally:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from gpuyard.hardware.detection import read_host
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.ledger import View
 from gpuyard.model import names
@@ -14,11 +15,14 @@ from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import NotFound, StateError, suggest
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import Status
+from gpuyard.model.usage import advice_for
+from gpuyard.placement.host import Host
 from gpuyard.system.procfs import user_name
 from gpuyard.yard.admission import preview
 from gpuyard.yard.owners import Owners
 from gpuyard.yard.records import Record
 from gpuyard.yard.site import Site
+from gpuyard.yard.usage import observe
 
 
 def list_statuses(site: Site, *, include_ended: bool) -> list[Status]:
@@ -119,10 +123,14 @@ def _describe(
     # A sweep's equal requests share one refusal.
     texts: dict[int, str] = {}
 
-    used = {}
+    used, intruders = {}, {}
     if booked := [entry for key, entry in shown.items() if key in view.entries and entry.grants]:
         from gpuyard.yard.measuring import with_use
 
+        owners = owners or Owners()
+        if not site.settings.simulate:
+            inventory = inventory or read_host(site.settings, links=False, slow_readings=False)
+            intruders = observe(Host(inventory), view.bookings(), owners).intruders
         used = with_use(site, booked, inventory, owners)
 
     statuses, overbooked = [], _overbooked(view)
@@ -141,8 +149,22 @@ def _describe(
         status = replace(status, grants=used.get(key, status.grants))
         if overbooked and key in view.entries:
             status = replace(status, grants=tuple(_beside(x, overbooked) for x in status.grants))
-        statuses.append(_with_record(status, own[key]) if key in own else status)
+        status = _with_record(status, own[key]) if key in own else status
+        statuses.append(_with_intruders(status, intruders) if key in used else status)
     return statuses
+
+
+def _with_intruders(status: Status, intruders: Mapping[str, Sequence[str]]) -> Status:
+    """Add to its message who else works on the devices that it holds."""
+    labels = {grant.device_id: grant.device_label for grant in status.grants}
+    notes = [
+        f"device {label} is also used by {', '.join(dict.fromkeys(intruders[device_id]))}"
+        for device_id, label in labels.items()
+        if intruders.get(device_id)
+    ]
+    if not notes or status.ended:
+        return status
+    return replace(status, message="; ".join(filter(None, [status.message, *notes])))
 
 
 def _overbooked(view: View) -> dict[str, str]:
@@ -201,16 +223,20 @@ def _with_record(status: Status, record: Record) -> Status:
         labels=record.labels,
         annotations=record.annotations,
     )
+    if record.usage:
+        advice = advice_for(status.grants, record.usage, succeeded=record.state == "succeeded")
+        status = replace(status, usage=record.usage, advice=advice)
     if record.ended:
         return replace(
             status,
             state=record.state,
             exit_code=record.exit_code,
-            message=record.message,
+            message=record.message or record.notice,
             ended_at=_time(record.ended_at),
         )
     if record.is_live:
-        return replace(status, state=record.state, message=record.message or status.message)
+        message = record.message or record.notice or status.message
+        return replace(status, state=record.state, message=message)
     if status.state == "running" and record.state == "queued":
         return replace(status, state="starting")
     if record.message and status.queue_position is None:

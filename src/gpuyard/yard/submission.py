@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.access.allocation import ALLOWED_VARIABLE, allocation_of
 from gpuyard.access.edits import Edits, check_extras, edits_for
 from gpuyard.backends.local import plan as local
 from gpuyard.hardware.partitioning import may_partition
@@ -39,8 +40,15 @@ class Submission(Struct, frozen=True):
 
 
 def checked_request(
-    site: Site, gpus: Gpus, container: str, inventory: Inventory, *, is_local_process: bool = False
+    site: Site,
+    gpus: Gpus,
+    container: str,
+    inventory: Inventory,
+    caller_env: Mapping[str, str],
+    *,
+    is_local_process: bool = False,
 ) -> Request:
+    """Resolve `gpus` on this host, within the devices that the caller's variables leave it."""
     settings = site.settings
     steps = Steps(
         filters=settings.filters, scores=(*settings.scores, settings.policy), bind=settings.bind
@@ -51,6 +59,14 @@ def checked_request(
         remedy = f"{error.remedy} It comes from config.toml or GPUYARD_{error.field.upper()}."
         raise InvalidInput(f"the setting {error.cause}", remedy) from None
     request = resolve(gpus, container, inventory, steps)
+    if request.overbook and not site.rules().of(site.uid).may_overbook:
+        remedy = "Leave it out, or ask the administrator."
+        raise InvalidField("overbook", "this server's rules forbid it", remedy)
+    is_free_to_choose = request.count != 0 and not request.device_ids
+    if is_free_to_choose and (
+        allowed := allocation_of(caller_env, inventory, site.vendors, request.vendor)
+    ):
+        request = replace(request, device_ids=allowed.device_ids, narrowed_by=allowed.variable)
     if is_local_process and any(device.needs_container for device in inventory.walk()):
         request = replace(request, is_local_process=True)
     check_extras(gpus, inventory)
@@ -117,6 +133,7 @@ def prepare(
     tty: bool = False,
 ) -> Submission:
     """Check all that can be checked, and change nothing."""
+    caller_env, caller = caller.env, caller.without_parents_choices()
     if on is not None:
         checks.check_choice(on, "on", BACKENDS)
     if site.settings.mirror:
@@ -130,7 +147,7 @@ def prepare(
         from gpuyard.yard.containers.preparing import order_for
 
         order, backend = order_for(site, workload, caller, on, stdin=stdin, tty=tty)
-    submission = submission_of(site, order, backend, detached=detached, remove=remove)
+    submission = submission_of(site, order, backend, caller_env, detached=detached, remove=remove)
     if site.settings.runner_images and any(
         "runner:" in x.image for x in submission.record.containers
     ):
@@ -148,7 +165,13 @@ def prepare(
 
 
 def submission_of(
-    site: Site, order: Order, backend: str, *, detached: bool, remove: bool = False
+    site: Site,
+    order: Order,
+    backend: str,
+    caller_env: Mapping[str, str],
+    *,
+    detached: bool,
+    remove: bool = False,
 ) -> Submission:
     workload, inventory = order.workload, site.look()
     requests, waiting = [], []
@@ -159,6 +182,7 @@ def submission_of(
                 container.gpus or NO_GPUS,
                 container.name,
                 inventory,
+                caller_env,
                 is_local_process=backend == "local",
             )
         except InvalidField as error:
@@ -212,7 +236,11 @@ def plan_for(site: Site, record: Record, order: Order, inventory: Inventory) -> 
     """The one plan that a dry run prints and a real run starts."""
     workload, caller, grants = order.workload, order.caller, record.entry.grants
     gpus = workload.containers[0].gpus or NO_GPUS
-    edits = Edits(env={}) if grants is None else edits_for(grants, gpus, inventory, site.vendors)
+    edits = Edits(env={})
+    if grants is not None:
+        edits = edits_for(grants, gpus, inventory, site.vendors, record.terms.device_variables)
+    if (request := record.entry.requests[0]).narrowed_by:
+        edits = replace(edits, env=edits.env | {ALLOWED_VARIABLE: ",".join(request.device_ids)})
     planned = local.plan(workload, caller, edits)
     share = sharing.plan_share(site, record.entry, record.terms, grants or (), gpus, inventory)
     if not share:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.ledger import View
 from gpuyard.model.errors import GpuyardError, StateError, StateHindered
+from gpuyard.system import libc
 from gpuyard.yard import detached, helpers
 from gpuyard.yard.admission import Booking, Watch, release_orphans, sleep, take_turn
 from gpuyard.yard.recovery import settle_all
@@ -26,6 +27,8 @@ _LONGEST_SLEEP_SECONDS = 300
 def supervise(site: Site, lock_fd: int, ready: helpers.Ready) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # It starts jobs for many callers, so the first one's memory policy must not pass to them all.
+    libc.unbind_memory()
     lifeline = site.ledger.lifelines.hold(site.supervisor_lifeline)
     ready()
     while not site.files.is_deleted:

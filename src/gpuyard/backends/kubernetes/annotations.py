@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 
 from gpuyard.backends.kubernetes.objects import Pod
 from gpuyard.model.devices import (
+    ComputeMode,
     Device,
     Fabric,
     Health,
@@ -97,6 +98,8 @@ class Card(_Part, frozen=True, kw_only=True):
     index: Small
     name: str
     memory_bytes: Bytes | None = None
+    reserved_bytes: Bytes | None = None
+    compute_mode: ComputeMode | None = None
     health: Health = "healthy"
     health_reason: str = ""
     unified_memory: bool = False
@@ -120,6 +123,8 @@ class Card(_Part, frozen=True, kw_only=True):
         is_sound = all(0 < x.memory_bytes <= 1 << 50 and x.size > 0 for x in profiles)
         if not is_sound or sum(len(each.starts) or 1 for each in profiles) > _MOST_PLACES:
             raise ValueError("a card has impossible profiles")
+        if self.reserved_bytes and self.reserved_bytes >= (self.memory_bytes or 0):
+            raise ValueError("a card's driver reserves all of its memory")
 
     @classmethod
     def of(cls, device: Device) -> "Card":

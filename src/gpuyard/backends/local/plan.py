@@ -1,16 +1,24 @@
 """What the local backend would run, and what it must refuse."""
 
 import os
+import re
 import resource
-import shutil
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.access.edits import RESERVED_VARIABLES, Edits, refuse_variables
-from gpuyard.access.shares import Share, with_libraries, without_limits
+from gpuyard.access.inheritance import (
+    MEMORY_NODES_VARIABLE,
+    UNPINNED_VARIABLE,
+    without_parents_choices,
+)
+from gpuyard.access.shares import Share, with_libraries
+from gpuyard.backends.local import programs
 from gpuyard.model.errors import CannotStart, InvalidField, quote
 from gpuyard.model.parts import parse_ulimit
+from gpuyard.model.units import format_ranges, parse_ranges
 from gpuyard.model.workloads import Workload, changed_fields
 
 _CARRIED_LIMITS = ("NOFILE", "MEMLOCK", "STACK", "CORE", "NPROC", "AS", "CPU", "FSIZE")
@@ -21,6 +29,7 @@ _HONOURED = (
 )
 # An inline script is an open file in memory, just below the lifeline.
 SCRIPT_FD = 99
+_CPU_RANGES = r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*"
 
 
 class Caller(Struct, frozen=True, kw_only=True):
@@ -32,6 +41,9 @@ class Caller(Struct, frozen=True, kw_only=True):
     soft_limits: dict[str, int]
     cpus: tuple[int, ...]
     niceness: int
+    # It runs in a job with --pin-cpus or --bind-memory, which a new job has to undo.
+    was_pinned: bool = False
+    was_memory_bound: bool = False
 
     @classmethod
     def current(cls, env: Mapping[str, str] | None = None) -> "Caller":
@@ -40,7 +52,7 @@ class Caller(Struct, frozen=True, kw_only=True):
         except FileNotFoundError:
             raise CannotStart("the current folder no longer exists", "Change to one.") from None
         return cls(
-            env=without_limits(os.environ if env is None else env),
+            env=dict(os.environ if env is None else env),
             working_dir=working_dir,
             umask=_umask(),
             soft_limits={
@@ -49,6 +61,18 @@ class Caller(Struct, frozen=True, kw_only=True):
             },
             cpus=tuple(sorted(os.sched_getaffinity(0))),
             niceness=os.getpriority(os.PRIO_PROCESS, 0),
+        )
+
+    def without_parents_choices(self) -> "Caller":
+        """The caller as it would be if gpuyard had chosen nothing for the job that it runs in."""
+        unpinned = self.env.get(UNPINNED_VARIABLE, "")
+        was_pinned = bool(re.fullmatch(_CPU_RANGES, unpinned))
+        return replace(
+            self,
+            env=without_parents_choices(self.env),
+            cpus=tuple(parse_ranges(unpinned)) if was_pinned else self.cpus,
+            was_pinned=was_pinned,
+            was_memory_bound=MEMORY_NODES_VARIABLE in self.env,
         )
 
 
@@ -86,37 +110,7 @@ def check(workload: Workload, caller: Caller) -> None:
             f"{quote(planned.working_dir)} is not a folder",
             "Create it, or name another.",
         )
-    program = planned.command[0]
-    if "/" in program:
-        path = os.path.join(planned.working_dir, program)
-        if not os.path.exists(path):
-            raise not_found(program)
-        if os.path.isdir(path) or not os.access(path, os.X_OK):
-            raise not_executable(program, "Permission denied")
-        return
-    folders = os.get_exec_path(caller.env | planned.env)
-    search = os.pathsep.join(os.path.join(planned.working_dir, folder) for folder in folders)
-    if shutil.which(program, os.F_OK, search) is None:
-        raise not_found(program)
-
-
-def not_found(program: str) -> CannotStart:
-    remedy = "Check its spelling and PATH."
-    if " " in program:
-        remedy = "Give the program and each argument as separate words, or use: sh -c '...'"
-    elif "=" in program:
-        remedy = "Set a variable with --env, before the command."
-    elif not program.startswith((".", "/", "~")) and ("/" in program or ":" in program):
-        remedy = "Check its spelling. If it is an image, name it with --image."
-    return CannotStart(f"{quote(program)}: command not found", remedy, exit_code=127)
-
-
-def not_executable(program: str, reason: str) -> CannotStart:
-    return CannotStart(
-        f"{quote(program)} cannot be run: {reason}",
-        "Make it executable, or name its interpreter first.",
-        exit_code=126,
-    )
+    programs.check(planned.command, planned.working_dir, os.get_exec_path(caller.env | planned.env))
 
 
 def _refuse_unsupported(workload: Workload) -> None:
@@ -140,7 +134,13 @@ def _refuse_unsupported(workload: Workload) -> None:
 
 def plan(workload: Workload, caller: Caller, edits: Edits) -> LocalPlan:
     container = workload.containers[0]
-    env = edits.env | dict(container.env)
+    env = edits.env_with(container.env)
+    if edits.cpus:
+        env[UNPINNED_VARIABLE] = format_ranges(caller.cpus)
+    if edits.memory_nodes:
+        env[MEMORY_NODES_VARIABLE] = format_ranges(edits.memory_nodes)
+    # Launchers refuse two device variables that disagree, even if one is another vendor's.
+    unset = RESERVED_VARIABLES.union(edits.unset).difference(env) if edits.env else ()
     working_dir = caller.working_dir
     if container.working_dir:
         working_dir = os.path.abspath(os.path.join(working_dir, container.working_dir))
@@ -152,7 +152,7 @@ def plan(workload: Workload, caller: Caller, edits: Edits) -> LocalPlan:
         command=(*container.program(f"/proc/self/fd/{SCRIPT_FD}"), *container.args),
         working_dir=working_dir,
         env=env,
-        unset=tuple(name for name in edits.unset if name in caller.env),
+        unset=tuple(name for name in caller.env if name in unset),
         cpus=edits.cpus,
         memory_nodes=edits.memory_nodes,
         nics=edits.nics,

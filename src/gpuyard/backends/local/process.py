@@ -3,18 +3,17 @@
 import errno
 import fcntl
 import os
-import re
 import resource
-import shutil
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from msgspec import Struct
 
 from gpuyard.access.edits import laid_over
-from gpuyard.backends.local.plan import SCRIPT_FD, Caller, LocalPlan, not_executable, not_found
+from gpuyard.backends.local import programs
+from gpuyard.backends.local.plan import SCRIPT_FD, Caller, LocalPlan
 from gpuyard.model.errors import CannotStart, GpuyardError, quote
 from gpuyard.system import libc
 from gpuyard.system.failures import decode_failure, encode_failure
@@ -29,7 +28,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     caller: Caller
     workload_id: str
     # Left open in the workload, so that its booking outlives whoever started it.
-    held_fd: int
+    held_fds: Sequence[int]
     # Where a detached workload writes. None keeps the caller's terminal, group and signals.
     log_fd: int | None
     blocked_signals: Iterable[int] = ()
@@ -45,7 +44,7 @@ def start(launch: Launch, before_exec: Callable[[], None]) -> int:
         try:
             _become(launch, before_exec)
         except BaseException as error:  # noqa: BLE001 - a forked child must never return
-            os.write(report, encode_failure(_explain(error, launch.plan)))
+            os.write(report, encode_failure(_explain(error, launch)))
         finally:
             os._exit(125)
     os.close(report)
@@ -57,27 +56,19 @@ def start(launch: Launch, before_exec: Callable[[], None]) -> int:
     return pid
 
 
-def _explain(error: BaseException, plan: LocalPlan) -> GpuyardError:
+def _explain(error: BaseException, launch: Launch) -> GpuyardError:
+    plan = launch.plan
     if isinstance(error, GpuyardError):
         return error
-    if isinstance(error, FileNotFoundError) and (interpreter := _interpreter(plan.command[0])):
-        remedy = "Install it, or mend the first line."
-        if interpreter.endswith("\r"):
-            remedy = "The script has Windows line endings; convert it with dos2unix."
-        cause = f"{quote(plan.command[0])} needs {quote(interpreter)}, which does not exist"
-        return CannotStart(cause, remedy, exit_code=127)
-    if isinstance(error, FileNotFoundError):
-        return not_found(plan.command[0])
-    if isinstance(error, OSError):
-        return not_executable(plan.command[0], error.strerror or str(error))
-    return CannotStart(f"{quote(plan.command[0])} did not start: {error!r}")
-
-
-def _interpreter(program: str) -> str | None:
-    with suppress(OSError), open(shutil.which(program) or "", "rb") as script:
-        if match := re.match(rb"#![ \t]*([^ \t\n]+)", script.readline(256)):
-            return os.fsdecode(match[1])
-    return None
+    if not isinstance(error, OSError):
+        return CannotStart(f"{quote(plan.command[0])} did not start: {error!r}")
+    # The program or its interpreter may have gone while the job waited.
+    try:
+        search_path = os.get_exec_path(launch.caller.env | plan.env)
+        programs.check(plan.command, plan.working_dir, search_path)
+    except CannotStart as cause:
+        return cause
+    return programs.failure(plan.command[0], error)
 
 
 def _become(launch: Launch, before_exec: Callable[[], None]) -> NoReturn:
@@ -91,9 +82,15 @@ def _become(launch: Launch, before_exec: Callable[[], None]) -> NoReturn:
     except OSError as error:
         raise CannotStart(f"cannot enter {quote(plan.working_dir)}: {error.strerror}") from None
     before_exec()
-    _hold(launch.held_fd)
+    for fd in launch.held_fds:
+        _hold(fd)
     if launch.log_fd is not None:
         _inherit_from(launch.caller)
+    if launch.log_fd is not None or launch.caller.was_pinned:
+        with suppress(OSError):
+            os.sched_setaffinity(0, launch.caller.cpus)
+    if launch.caller.was_memory_bound:
+        libc.unbind_memory()
     if plan.script:
         os.dup2(os.memfd_create("script"), SCRIPT_FD)
         os.pwrite(SCRIPT_FD, os.fsencode(plan.script), 0)
@@ -131,8 +128,6 @@ def _inherit_from(caller: Caller) -> None:
         hard = resource.getrlimit(limit)[1]
         fits = hard == resource.RLIM_INFINITY or 0 <= soft <= hard
         resource.setrlimit(limit, (soft if fits else hard, hard))
-    with suppress(OSError):
-        os.sched_setaffinity(0, caller.cpus)
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, caller.niceness)
 

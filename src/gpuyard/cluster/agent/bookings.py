@@ -133,7 +133,7 @@ def cards_in_use(cards: Cards, pod: Pod, assigned: Sequence[Assignment]) -> list
             device_id=card_id,
             card_id=card_id,
             device_label="",
-            memory_bytes=by_id[card_id].device.memory_bytes,
+            memory_bytes=by_id[card_id].device.bookable_bytes,
             compute_percent=None,
             isolation="exclusive",
             whole=True,

@@ -12,7 +12,7 @@ from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.cordons import Cordons
 from gpuyard.ledger.folder import StateFolder
 from gpuyard.ledger.marks import Marks
-from gpuyard.model.devices import Device, Inventory
+from gpuyard.model.devices import Device, Inventory, Reading
 from gpuyard.model.errors import GpuyardError
 from gpuyard.system import procfs
 
@@ -139,5 +139,5 @@ def _with_missing(cards: list[Device], before: Inventory, reasons: dict[str, str
             if new.health != "unhealthy":
                 continue
             cards, reason = [card for card in cards if card is not new], new.health_reason
-        cards = [*cards, replace(old, health="unhealthy", health_reason=reason)]
+        cards = [*cards, replace(old, health="unhealthy", health_reason=reason, reading=Reading())]
     return sorted(cards, key=lambda card: (card.vendor != "nvidia", card.vendor, card.index))

@@ -24,12 +24,13 @@ from gpuyard.ledger.liveness import pod_is_gone
 from gpuyard.model.errors import CannotStart, GpuyardError, InvalidField, StateError
 from gpuyard.placement.host import Host, Uses
 from gpuyard.system.sysfs import list_names, read_text
-from gpuyard.yard import partitions, sharing
+from gpuyard.yard import partitions, sharing, strays
 from gpuyard.yard.backstop import Backstop
 from gpuyard.yard.owners import is_in_cgroups
 from gpuyard.yard.site import Site
 
 _NOT_BOOKED, _OVER, _BYPASSED = "GpuNotGranted", "GpuShareExceeded", "GpuPluginBypassed"
+_OUTSIDE = "GpuOutsideGrant"
 # The kubelet gives PreStartContainer 30 s.
 _POD_WAIT_SECONDS, _CLAIM_WAIT_SECONDS = 10, 2
 # A kubelet can fail for ever to remove a pod's folder.
@@ -61,6 +62,8 @@ class Pods:
         self.has_listed = False
         self.booking = threading.RLock()
         self._backstops: dict[str, Backstop] = {}
+        # By entry id, the devices on which the latest look found it without a grant.
+        self._was_astray: dict[str, set[str]] = {}
         # A pod that is gone keeps its booking until its containers are.
         self._gone_at: dict[str, float] = {}
         # What keeps any container from being prepared here, and until when that is believed.
@@ -280,6 +283,7 @@ class Pods:
         """Against the driver's own figures, as a keeper does for a local job."""
         terms, live = self._site.settings.share_terms(), self.live()
         self._backstops = {e.id: self._backstops[e.id] for e in entries if e.id in self._backstops}
+        self._was_astray = {k: v for k, v in self._was_astray.items() if k in self._backstops}
         for entry in () if self._site.settings.simulate else entries:
             if not (pod := next(filter(None, map(live.get, entry.pod_uids)), None)):
                 continue
@@ -290,3 +294,20 @@ class Pods:
                 self._notices.trouble(pod, _OVER, backstop.complaint, seconds)
             else:
                 self._notices.clear(pod.local_uid, _OVER)
+            self._check_strays(scene, pod, entry, entries)
+
+    def _check_strays(self, scene: Scene, pod: Pod, entry: Entry, entries: Sequence[Entry]) -> None:
+        """Evict a privileged pod that two looks in a row find on a device that another holds.
+
+        A free device is not booked to it, since only the scheduler grants. It counts as in use.
+        """
+        inventory = scene.host.inventory
+        astray = strays.stray_bytes(entry, entries, inventory)
+        for device_id in self._was_astray.pop(entry.id, set()).intersection(astray):
+            holders = [e for e in entries if any(g.device_id == device_id for g in e.grants or ())]
+            if holders:
+                facts = strays.describe(entry, inventory, device_id, astray[device_id])
+                self._notices.clear(pod.local_uid, _OVER)
+                self._notices.trouble(pod, _OUTSIDE, f"{facts}, and another workload holds it", 0)
+        if astray:
+            self._was_astray[entry.id] = set(astray)

@@ -19,6 +19,8 @@ _NAMES = {
     0x74A1: "AMD Instinct MI300X",
     0x74A2: "AMD Instinct MI308X",
     0x74A5: "AMD Instinct MI325X",
+    0x74B5: "AMD Instinct MI300X VF",
+    0x75A3: "AMD Instinct MI355X",
 }
 _MI300A = 0x74A0
 _APU_TARGETS = {

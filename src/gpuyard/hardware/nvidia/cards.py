@@ -13,7 +13,7 @@ from gpuyard.hardware.nvidia import mig, readings
 from gpuyard.hardware.nvidia.driver import Driver, Handle
 from gpuyard.hardware.nvidia.links import links_up, read_links
 from gpuyard.hardware.probe import Detection, Probe
-from gpuyard.model.devices import Device, normalize_pci_address
+from gpuyard.model.devices import ComputeMode, Device, normalize_pci_address
 from gpuyard.model.units import format_ranges
 
 _ARCHITECTURES = {
@@ -32,6 +32,15 @@ _ARCHITECTURES = {
 # answer "not supported" too.
 _UNIFIED_MEMORY_CHIPS = {"GB10", "Thor", "Orin", "Xavier", "Tegra"}
 _MASK_WORDS = 64
+_COMPUTE_MODES: dict[int, ComputeMode] = {
+    pynvml.NVML_COMPUTEMODE_DEFAULT: "default",
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive_process",
+}
+_FABRIC_PROBLEMS = {
+    pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED: "has not been started",
+    pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS: "is still starting",
+}
 _START_FAILURES = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: Detection(
         "absent", "the NVIDIA kernel module is not loaded"
@@ -107,7 +116,7 @@ def _with_facts(driver: Driver, handle: Handle, card: Device) -> Device:
         compute_capability="{}.{}".format(*capability) if capability else None,
         cores=driver.ask("DeviceGetNumGpuCores", handle),
         power_limit_watts=limit_milliwatts / 1000 if limit_milliwatts else None,
-        fabric_clique=_fabric_clique(driver, handle),
+        compute_mode=_COMPUTE_MODES.get(driver.ask("DeviceGetComputeMode", handle)),
         fabric_links_up=links_up(driver, handle),
         drives_display=None if display is None else bool(display),
         partition_mode="mig" if mig_mode and mig_mode[0] else None,
@@ -116,6 +125,10 @@ def _with_facts(driver: Driver, handle: Handle, card: Device) -> Device:
 
 def _with_state(driver: Driver, handle: Handle, card: Device) -> Device:
     card = readings.with_health(driver, handle, readings.with_usage(driver, handle, card))
+    clique, fabric_fault = _fabric(driver, handle)
+    card = replace(card, fabric_clique=clique)
+    if card.health != "unhealthy" and (fault := fabric_fault or _mode_fault(card)):
+        card = replace(card, health="unhealthy", health_reason=fault)
     if card.memory_bytes is None and _UNIFIED_MEMORY_CHIPS.intersection(card.name.split()):
         total_bytes, used_bytes = driver.probe.system_memory()
         reading = replace(card.reading, memory_used_bytes=used_bytes)
@@ -131,14 +144,36 @@ def _numa_node(driver: Driver, handle: Handle, address: str | None) -> int | Non
     return pci.numa_node(pci.device_folder(driver.probe.root, address)) if address else None
 
 
-def _fabric_clique(driver: Driver, handle: Handle) -> str | None:
-    """Cards of one clique reach each other over NVLink, also between hosts."""
+def _mode_fault(card: Device) -> str:
+    if card.compute_mode != "prohibited":
+        return ""
+    return f"its compute mode is prohibited; to allow work: nvidia-smi -i {card.index} -c DEFAULT"
+
+
+def _fabric(driver: Driver, handle: Handle) -> tuple[str | None, str]:
+    """The card's NVLink clique, and the fault of a fabric that is not up.
+
+    Cards of one clique reach each other over NVLink, also between hosts. Until a card has joined
+    its fabric, CUDA refuses to start on it.
+    """
     for function, info in (
         ("DeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t()),
         ("DeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),
     ):
         if driver.ask(function, handle, ctypes.byref(info)) is not None:
-            if info.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED or info.status:
-                return None
-            return f"{uuid.UUID(bytes=bytes(info.clusterUuid))}.{info.cliqueId}"
-    return None
+            break
+    else:
+        return None, ""
+    if info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
+        return None, ""
+    problem = _FABRIC_PROBLEMS.get(info.state)
+    if not problem and info.status not in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_SUPPORTED):
+        problem = f"failed to start ({pynvml.NVMLError(info.status)})"
+    if problem:
+        return None, (
+            f"its NVLink fabric {problem}, so CUDA would fail with error 802; "
+            "start nvidia-fabricmanager, in the driver's version"
+        )
+    # A host whose NVSwitches serve only itself reports zeroes.
+    cluster = uuid.UUID(bytes=bytes(info.clusterUuid))
+    return f"{cluster}.{info.cliqueId}" if cluster.int and not info.status else None, ""

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from typing import Literal
+import time
 
 import pynvml
 from msgspec.structs import replace
@@ -11,10 +11,7 @@ from gpuyard.hardware.nvidia.driver import NOT_OFFERED, Driver, Handle
 from gpuyard.model.devices import Device, Process, Reading
 
 _NOT_AVAILABLE = 2**64 - 1
-_PROCESS_LISTS: tuple[tuple[str, Literal["compute", "graphics"]], ...] = (
-    ("Graphics", "graphics"),
-    ("Compute", "compute"),  # Last, so that a process in both lists counts as compute.
-)
+_UTILIZATION_WINDOW_SECONDS = 1
 _RECOVERY_ACTIONS = {1: "a GPU reset", 2: "a reboot", 3: "draining", 4: "draining and a reset"}
 
 
@@ -37,7 +34,12 @@ def with_usage(driver: Driver, handle: Handle, device: Device) -> Device:
         power_watts=None if milliwatts is None else milliwatts / 1000,
         processes=_processes(driver, handle),
     )
-    return replace(device, memory_bytes=memory.total if has_memory else None, reading=reading)
+    return replace(
+        device,
+        memory_bytes=memory.total if has_memory else None,
+        reserved_bytes=getattr(memory, "reserved", None) if has_memory else None,
+        reading=reading,
+    )
 
 
 def uncorrected_errors(driver: Driver, handle: Handle) -> int | None:
@@ -67,6 +69,9 @@ def _pending_repair(driver: Driver, handle: Handle) -> str:
         return "a memory row could not be remapped"
     if pending:
         return "a memory row remap waits for a GPU reset"
+    # Cards before Ampere retire whole pages instead of remapping rows.
+    if driver.ask("DeviceGetRetiredPagesPendingStatus", handle):
+        return "faulty memory pages wait to be retired; reset the GPU or reboot"
     field = pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
     values = driver.ask("DeviceGetFieldValues", handle, [field])
     if values and values[0].nvmlReturn == pynvml.NVML_SUCCESS and (action := values[0].value.uiVal):
@@ -75,15 +80,30 @@ def _pending_repair(driver: Driver, handle: Handle) -> str:
 
 
 def _processes(driver: Driver, handle: Handle) -> tuple[Process, ...] | None:
-    found: dict[int, Process] = {}
-    for name, kind in _PROCESS_LISTS:
-        rows = _process_rows(driver, handle, f"DeviceGet{name}RunningProcesses")
-        if rows is None and kind == "compute":
-            return None
-        for pid, used_bytes in rows or ():
-            known_bytes = None if used_bytes == _NOT_AVAILABLE else used_bytes
-            found[pid] = driver.probe.process(pid, known_bytes, kind)
+    """A process that has both kinds of context is listed once, as compute."""
+    computing = _process_rows(driver, handle, "DeviceGetComputeRunningProcesses")
+    if computing is None:
+        return None
+    drawing = dict(_process_rows(driver, handle, "DeviceGetGraphicsRunningProcesses") or ())
+    percents = _utilization_by_pid(driver, handle) if len(computing) > 1 else None
+    found = {pid: driver.probe.process(pid, size, "graphics") for pid, size in drawing.items()}
+    for pid, used_bytes in computing:
+        found[pid] = replace(
+            driver.probe.process(pid, used_bytes),
+            also_draws=pid in drawing,
+            utilization_percent=None if percents is None else percents.get(pid, 0),
+        )
     return tuple(found.values())
+
+
+def _utilization_by_pid(driver: Driver, handle: Handle) -> dict[int, int] | None:
+    """The latest sample of each process that was busy. None if the driver takes no samples."""
+    since_microseconds = int((time.time() - _UTILIZATION_WINDOW_SECONDS) * 1e6)
+    samples = driver.ask("DeviceGetProcessUtilization", handle, since_microseconds)
+    if samples is None:
+        return {} if driver.last_error == pynvml.NVML_ERROR_NOT_FOUND else None
+    oldest_first = sorted(samples, key=lambda sample: sample.timeStamp)
+    return {sample.pid: min(sample.smUtil, 100) for sample in oldest_first}
 
 
 def _record_bytes(driver: Driver, suffix: str) -> int:
@@ -100,7 +120,9 @@ def _record_bytes(driver: Driver, suffix: str) -> int:
     return 32 if grown else 24
 
 
-def _process_rows(driver: Driver, handle: Handle, function: str) -> list[tuple[int, int]] | None:
+def _process_rows(
+    driver: Driver, handle: Handle, function: str
+) -> list[tuple[int, int | None]] | None:
     """Pid and bytes from the newest entry point that the driver has."""
     suffix = next((each for each in ("_v3", "_v2", "") if driver.exports(function + each)), None)
     if suffix is None:
@@ -116,7 +138,8 @@ def _process_rows(driver: Driver, handle: Handle, function: str) -> list[tuple[i
         if status == pynvml.NVML_SUCCESS:
             stride = _record_bytes(driver, suffix)
             starts = range(0, min(count.value, capacity) * stride, stride)
-            return [struct.unpack_from("I4xQ", buffer, start) for start in starts]
+            rows = (struct.unpack_from("I4xQ", buffer, start) for start in starts)
+            return [(pid, None if size == _NOT_AVAILABLE else size) for pid, size in rows]
         if status != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
             break
         capacity = min(max(count.value, capacity) * 2, 1 << 16)

@@ -19,13 +19,13 @@ from gpuyard.backends.engine.deployment import ID_LABEL
 from gpuyard.backends.engine.health import Health
 from gpuyard.backends.engine.pilot import Outlook, Pilot
 from gpuyard.model.errors import CannotStart, EngineError, GpuyardError, StateError
-from gpuyard.model.statuses import EVICTED, OVERDUE_EXIT_CODE, overdue_message
+from gpuyard.model.statuses import OVERDUE_EXIT_CODE, overdue_message
 from gpuyard.system.procfs import boot_id
 from gpuyard.system.sysfs import read_text
-from gpuyard.yard.backstop import Backstop
 from gpuyard.yard.containers import debris
 from gpuyard.yard.containers.launching import reported
 from gpuyard.yard.helpers import release_charge
+from gpuyard.yard.monitor import Monitor
 from gpuyard.yard.owner_files import ABANDON, DEPLOYMENT, STOP, Charge
 from gpuyard.yard.sharing import EVICTED_EXIT_CODE
 from gpuyard.yard.site import Site
@@ -48,7 +48,7 @@ class ContainerKeeper:
         self._events: Stream | None = None
         self._lines = JsonLines()
         self._events_since = self._record.started_at or time.time()
-        self._backstop = Backstop(site, self._record.entry, self._record.terms)
+        self._monitor = Monitor(site, self._record, charge.lifeline)
         self._is_booked = False
         self._end: Outlook | None = None
         self._saved = self._files.load()
@@ -79,7 +79,7 @@ class ContainerKeeper:
                 outlook = Outlook("unhealthy", f"{error.cause}; its devices stay booked")
             self._publish(outlook)
             ready()
-            due_seconds = self._backstop.seconds_until_due, self._record.seconds_left
+            due_seconds = self._monitor.seconds_until_due, self._record.seconds_left
             settled_seconds = min(_SETTLED_SECONDS, *due_seconds)
             self._sleep(settled_seconds if outlook.state == "running" else _UNSETTLED_SECONDS)
         return None
@@ -117,15 +117,15 @@ class ContainerKeeper:
             message = overdue_message(self._record.entry.time_limit_seconds or 0)
             return Outlook("failed", message, OVERDUE_EXIT_CODE)
         self._site.ledger.note_alive(self._record.entry.id)
-        self._backstop.check_if_due()
-        if self._backstop.must_stop:
-            return Outlook("failed", EVICTED + self._backstop.complaint)
+        self._monitor.check_if_due()
+        if self._monitor.eviction:
+            return Outlook("failed", self._monitor.eviction)
         try:
             outlook = self._health.apply() or self._pilot.advance()
         except CannotStart as error:
             return Outlook("failed", error.cause, error.exit_code)
         if outlook.state == "running":
-            return replace(outlook, message=self._backstop.complaint)
+            return replace(outlook, message=self._monitor.complaint)
         return outlook
 
     def _keeps_booking(self) -> bool:
@@ -169,7 +169,7 @@ class ContainerKeeper:
         lifeline.drain()
 
     def _publish(self, outlook: Outlook) -> None:
-        latest = reported(self._record, self._pilot, outlook)
+        latest = reported(self._monitor.noted_in(self._record), self._pilot, outlook)
         if latest != self._saved:
             with suppress(StateError):  # A full disk is no reason to leave it unwatched.
                 self._files.save(latest)
@@ -186,13 +186,14 @@ class ContainerKeeper:
         self._pilot.stop(grace_seconds)
         if outlook.exit_code is None:
             exit_code = self._pilot.exit_code
-            if self._backstop.must_stop:
+            if self._monitor.eviction:
                 exit_code = exit_code or EVICTED_EXIT_CODE
             return replace(outlook, exit_code=exit_code)
         return outlook
 
     def _finish(self, outlook: Outlook) -> None:
-        record = replace(self._record, containers=self._pilot.statuses, ports=(), hopeless=False)
+        record = self._monitor.closed_in(self._record)
+        record = replace(record, containers=self._pilot.statuses, ports=(), hopeless=False)
         if record.client and record.client.liveness() == "alive":
             # It is still reading the output, and removes the workload itself.
             record = replace(record, remove_when_ended=False)
