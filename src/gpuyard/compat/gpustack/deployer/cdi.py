@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from gpuyard.access import cdi
+from gpuyard.access import cdi, loader_cache
 from gpuyard.access.host_files import HostFiles
 from gpuyard.compat.gpustack import settings
 from gpuyard.compat.gpustack.detector import (
@@ -62,14 +62,14 @@ def manufacturer_to_runtime_env(manufacturer: ManufacturerEnum) -> str | None:
     return row.runtime_variable if (row := _injection(manufacturer)) else None
 
 
-def _spec(manufacturer: ManufacturerEnum) -> Config | None:
+def _spec(manufacturer: ManufacturerEnum, helper: str | None = None) -> Config | None:
     with translating_errors():
         given = settings.current()
         inventory = read_host(given, links=False, slow_readings=False)
         rows = {
             name: row for name, row in vendors_of(given.vendors).items() if name == manufacturer
         }
-        specs = cdi.generate(inventory, HostFiles(inventory, given.sysroot, rows))
+        specs = cdi.generate(inventory, HostFiles(inventory, given.sysroot, rows), helper)
     return Config(specs[0]) if specs else None
 
 
@@ -84,8 +84,14 @@ def dump_config(
     manufacturer: ManufacturerEnum, output: Path | None = None, _format: Format = "yaml"
 ) -> tuple[str | None, str | None]:
     """The text, and the file in `output` if that had to be written."""
-    if not (spec := _spec(manufacturer)):
+    # The host's runtime runs the hook, and may not have a container's folder at the same path.
+    with translating_errors():
+        has_hosts_paths = not settings.current().mirror
+    helper = loader_cache.hook_path([str(output)]) if output and has_hosts_paths else None
+    if not (spec := _spec(manufacturer, helper)):
         return None, None
+    if helper and "hooks" in spec.container_edits:
+        loader_cache.install_hook(helper)
     text, name = spec.stringify(_format), f"{spec.kind.replace('/', '-')}.{_format}"
     if not output or read_text(path := f"{output}/{name}") == text.strip():
         return text, None
