@@ -34,8 +34,13 @@ def test_the_users_file_is_found_and_chooses_the_steps(cli, tmp_path):
         ("grace_seconds = true", "c.toml:1: grace_seconds"),
         ("\n\npolicy = spread", "c.toml:3: not valid TOML"),
         ("a = " + "[" * 9999, "nested more than 64"),
+        (
+            '[vendors.amd]\nruntime = "amd"\n\n[vendors."nvidia"]\nruntime = "a b"',
+            "c.toml:5: vendors.nvidia.runtime",
+        ),
+        ('vendors.amd.runtime = "amd"\nvendors.nvidia.runtime = "a b"', "c.toml:2: vendors.nvidia"),
     ],
-    ids=["misspelt", "impossible", "type", "syntax", "deep"],
+    ids=["misspelt", "impossible", "type", "syntax", "deep", "repeated key", "dotted key"],
 )
 def test_mistakes_in_the_file(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)

@@ -29,7 +29,7 @@ def test_who_was_promised_what_who_uses_it_and_who_waits(busy_host, exporter):
         "used": 3 * GIB,
         "unused": 5 * GIB,
         "outside": GIB,
-        "free": 81559 * MIB - 9 * GIB,
+        "free": (81559 - 479) * MIB - 9 * GIB,
     }
     assert found.by("index", "device_utilization_ratio") == {"0": 0.45, "2": 0}
     assert found.by("index", "device_compute_reserved_ratio") == {"0": 0.3, "1": 0, "2": 1}

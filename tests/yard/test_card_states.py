@@ -83,6 +83,11 @@ def test_overbooking_takes_a_faulty_card_but_none_that_is_closed(driver):
     assert [cli.granted("--overbook", "--device", at) for at in range(3)] == [["0"], [], []]
 
 
+def test_a_slip_in_the_rules_gets_a_rule_as_its_example(cli):
+    write_rules("allow_overbook = no")
+    assert 'max_memory = "120Gi"' in cli("run", "true", status=125).stderr
+
+
 def test_the_rules_can_forbid_overbooking_to_all_but_some(cli):
     write_rules("allow_overbook = false")
     refused = cli("run", "--overbook", "--device", 0, "true", status=2).stderr

@@ -161,9 +161,12 @@ def test_other_vendors_lists_narrow_it_too(cli, host, env, expected):
 
 
 def test_a_lease_stays_within_the_callers_list(yard, monkeypatch):
-    monkeypatch.setenv(CUDA, "6")
+    monkeypatch.setenv(CUDA, "6,7")
     with yard.reserve() as lease:
-        assert [grant.device_label for grant in lease.grants] == ["6"]
+        for name, value in lease.env.items():
+            monkeypatch.setenv(name, value)
+        second = yard.reserve(no_wait=True)
+        assert [each.grants[0].device_label for each in (lease, second)] == ["6", "7"]
 
 
 def test_a_job_that_a_job_submits_is_not_tied_to_its_parents_cards(driver):

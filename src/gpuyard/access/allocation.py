@@ -8,6 +8,7 @@ from gpuyard.access.selectors import runtime_numbers
 from gpuyard.hardware.vendors import Vendor, Vendors
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import InvalidInput, quote
+from gpuyard.model.requests import Request
 
 # Given to a job whose caller had an allocation, so that what the job submits stays within it too.
 ALLOWED_VARIABLE = "GPUYARD_ALLOWED_DEVICES"
@@ -53,6 +54,11 @@ def allocation_of(
     known = {device.id for device in inventory.walk()}
     allowed = tuple(each for each in env.get(ALLOWED_VARIABLE, "").split(",") if each in known)
     return Allocation(ALLOWED_VARIABLE, allowed) if allowed else None
+
+
+def allowed_env(request: Request) -> dict[str, str]:
+    """The variable that passes the allocation of a request's caller on to its job."""
+    return {ALLOWED_VARIABLE: ",".join(request.device_ids)} if request.narrowed_by else {}
 
 
 def _visible(inventory: Inventory, row: Vendor, lists: Sequence[str]) -> list[str]:

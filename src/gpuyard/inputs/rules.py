@@ -11,7 +11,8 @@ from gpuyard.model.units import format_duration, parse_bytes, parse_duration
 from gpuyard.system.procfs import user_name
 
 RULES_FILE = "rules.toml"
-RULES_VERSION = 1
+# Version 2 only added `allow_overbook`, so version 1 reads as it is.
+RULES_VERSION = 2
 _NO_LIMIT = "none"
 
 

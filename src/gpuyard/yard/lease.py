@@ -3,6 +3,7 @@
 import os
 from types import TracebackType
 
+from gpuyard.access.allocation import allowed_env
 from gpuyard.access.edits import edits_for
 from gpuyard.access.shares import with_libraries
 from gpuyard.ledger import claims
@@ -34,6 +35,7 @@ class Lease:
             sharing.create(site, share, in_container=False)
             libraries = share.variables(in_container=False)
         self.env = edits.env | with_libraries(os.environ, libraries) | {WORKLOAD_VARIABLE: entry.id}
+        self.env |= allowed_env(entry.requests[0])
         self.env |= {name: value for name, value in edits.unset.items() if name in os.environ}
         self.cpus = edits.cpus
         self.memory_nodes = edits.memory_nodes

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.access.allocation import ALLOWED_VARIABLE, allocation_of
+from gpuyard.access.allocation import allocation_of, allowed_env
 from gpuyard.access.edits import Edits, check_extras, edits_for
 from gpuyard.backends.local import plan as local
 from gpuyard.hardware.partitioning import may_partition
@@ -239,8 +239,7 @@ def plan_for(site: Site, record: Record, order: Order, inventory: Inventory) -> 
     edits = Edits(env={})
     if grants is not None:
         edits = edits_for(grants, gpus, inventory, site.vendors, record.terms.device_variables)
-    if (request := record.entry.requests[0]).narrowed_by:
-        edits = replace(edits, env=edits.env | {ALLOWED_VARIABLE: ",".join(request.device_ids)})
+        edits = replace(edits, env=edits.env | allowed_env(record.entry.requests[0]))
     planned = local.plan(workload, caller, edits)
     share = sharing.plan_share(site, record.entry, record.terms, grants or (), gpus, inventory)
     if not share:
