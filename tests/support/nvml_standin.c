@@ -113,6 +113,7 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     return OK;
 }
 nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+nvmlReturn_t nvmlInit(void) { return nvmlInitWithFlags(0); } /* PyTorch calls this one. */
 nvmlReturn_t nvmlShutdown(void) { standin_open_sessions--; return OK; }
 const char *nvmlErrorString(nvmlReturn_t status) { return "stand-in error"; }
 
