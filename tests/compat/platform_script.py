@@ -13,7 +13,7 @@ IMAGE, DEVICES = sys.argv[1:]
 State = api.WorkloadStatusStateEnum
 SERVER = """#!/bin/sh
 echo "$GREETING $1 $(cat /etc/model)"
-echo "devices $CUDA_VISIBLE_DEVICES"
+echo "devices $GPUYARD_DEVICES"
 exec httpd -f -p 8080 -h /etc
 """
 
