@@ -80,11 +80,10 @@ def test_resize_and_use_and_a_killed_process(cli, rig, inside):
 
 def test_l6_between_a_container_and_a_local_job(cli, rig, inside):
     flags = *inside("2.17"), "--user", "1234", "--gpu-compute", "30"
-    (path := rig.device().path).touch()
-    path.chmod(0o666)
-    contained = Running(cli.start("run", *flags, *rig.client("spin kernel 20000 600")))
-    local = rig.start("spin kernel 1000 600", "--gpu-compute", "70")
-    rig.assert_shares((contained, 30), (local, 70))
+    contained = cli.start("run", *flags, *rig.virtual_job(0, 2, kernel_us=5000, sync=0))
+    local = cli.start("run", *rig.flags(), "--gpu-compute", "70", *rig.virtual_job(1, 2, sync=0))
+    percents = [Running(each).useful_percent() for each in (contained, local)]
+    assert percents == pytest.approx([30, 70], abs=5)
 
 
 def test_each_container_has_its_own_budget(apply, cli, engine, rig):

@@ -1,150 +1,183 @@
-"""Shares of GPU time, by the stand-in device's own count of who had it."""
+"""Shares of one card's time, by the stand-in device's own count and on its virtual clock."""
 
-import struct
-import threading
-import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.support import scenarios
 from tests.support.cli import eventually
-from tests.support.shares import Rig
+from tests.support.scenarios import Workload, alone, busy
+from tests.support.shares import Rig, Running
 from tests.support.team import ALICE, BOB
 
-
-def spin(rig, name, how, *flags):
-    return rig.start(f"spin {how} 600", *flags, name=name)
+within_5_points = partial(pytest.approx, abs=5)
 
 
-def share(percent):
-    return "--gpu-compute", str(percent)
+@pytest.fixture
+def percents(standins):
+    """The useful time of each workload."""
+
+    def play(*workloads, **options):
+        results = scenarios.play(standins, *workloads, **options)
+        return [sum(process.useful_percent for process in each) for each in results]
+
+    return play
 
 
 @pytest.mark.parametrize(
     ("small", "large"),
     [
-        ("kernel 1000", "ex 1000"),
-        ("kernel 50000", "kernel 100"),
-        ("ex 100", "kernel 50000"),
-        ("graph 20000", "cooperative 500"),
-        ("cooperative 5000", "graph 2000"),
+        ({"kernel_us": 1000}, {"kernel_us": 1000}),
+        ({"kernel_us": 50_000}, {"kernel_us": 100}),
+        ({"kernel_us": 100}, {"kernel_us": 50_000}),
+        ({"kernel_us": 20_000, "graph": 1}, {"kernel_us": 500, "uneven": 1}),
+        ({"kernel_us": 5000, "sync": 1}, {"kernel_us": 2000, "graph": 1}),
     ],
 )
-def test_l6_shares_of_30_and_70_whatever_the_kernels(rig, small, large):
-    spinners = spin(rig, "a", small, *share(30)), spin(rig, "b", large, *share(70))
-    rig.assert_shares(*zip(spinners, (30, 70), strict=True))
+def test_shares_of_30_and_70_whatever_the_kernels(percents, small, large):
+    found = percents(busy(30, **small), busy(70, **large), from_ms=2000, until_ms=6000)
+    assert found == within_5_points([30, 70])
 
 
-def test_a_lone_share_has_the_device_until_a_neighbour_comes_and_again_after(rig):
-    first = spin(rig, "a", "kernel 20000", *share(30))
-    rig.assert_shares((first, 100))
-    second = spin(rig, "b", "kernel 1000", *share(70))
-    rig.assert_shares((first, 30), (second, 70))
-    eventually(
-        lambda: (
-            [each["grants"][0]["compute_used_percent"] for each in rig.cli.json("ps")]
-            == pytest.approx([30, 70], abs=8)
-        )
-    )
-    second.process.kill()
-    rig.assert_shares((first, 100))
+def test_three_shares(percents):
+    assert percents(busy(20), busy(30), busy(50)) == within_5_points([20, 30, 50])
 
 
-def test_the_use_of_a_lone_share_that_waits_for_each_kernel_is_shown(rig):
-    spinner = spin(rig, "a", "sync 5000", *share(30))
-    assert rig.percents(spinner)[0] > 50
-    eventually(lambda: rig.cli.json("get", "a")["grants"][0]["compute_used_percent"] > 50)
+@pytest.mark.parametrize(
+    ("from_ms", "until_ms", "percent"), [(100, 1000, 100), (1500, 4000, 30), (4300, 5000, 100)]
+)
+def test_a_lone_share_has_the_device_until_a_neighbour_comes_and_again_after(
+    percents, from_ms, until_ms, percent
+):
+    workloads = busy(30, kernel_us=20_000), busy(70, start_ms=1000, stop_ms=4000)
+    assert percents(*workloads, from_ms=from_ms, until_ms=until_ms)[0] == within_5_points(percent)
 
 
-def test_time_that_a_neighbour_leaves_idle_is_used(rig):
-    spinners = spin(rig, "a", "kernel 1000", *share(30)), spin(rig, "b", "rest 20000", *share(70))
-    eventually(lambda: (found := rig.percents(*spinners, seconds=2))[0] > 65 and found[1] > 12)
+def test_time_that_a_neighbour_leaves_idle_is_used(percents):
+    resting = alone(70, kernel_us=20_000, kernels=1, rest_us=80_000)
+    assert percents(busy(30), resting) == within_5_points([80, 18])
 
 
-@pytest.mark.parametrize("how", ["kernel 1000", "sync 10000"])
-def test_a_strict_share_is_capped_on_an_idle_device(rig, how):
-    rig.assert_shares((spin(rig, "a", how, *share(30), "--strict-compute"), 30))
+@pytest.mark.parametrize("options", [{"sync": 0}, {"kernel_us": 10_000}, {"kernel_us": 100_000}])
+def test_a_strict_share_is_capped_on_an_idle_device(percents, options):
+    capped = alone(30, strict=True, **options)
+    assert percents(capped, from_ms=3000, until_ms=12_000) == within_5_points([30])
 
 
-def test_a_workload_without_a_compute_share_gets_what_is_not_booked(rig):
-    free = spin(rig, "free", "kernel 1000")
-    rig.assert_shares((free, 30), (spin(rig, "b", "kernel 1000", *share(70)), 70))
+def test_a_workload_without_a_compute_share_gets_what_is_not_booked(percents):
+    assert percents(busy(None), busy(70)) == within_5_points([30, 70])
 
 
-def test_a_higher_priority_gets_the_spare_time_but_not_a_neighbours_booking(rig):
-    high = spin(rig, "high", "kernel 1000", *share(20), "--priority", "1")
-    rig.assert_shares((high, 80), (spin(rig, "low", "kernel 1000", *share(20)), 20))
+def test_a_higher_priority_gets_the_spare_time_but_not_a_neighbours_booking(percents):
+    assert percents(busy(20, priority=1), busy(20)) == within_5_points([80, 20])
 
 
-def test_the_processes_of_a_workload_share_its_percent(rig):
-    rig.cli.hold("a", *rig.flags(), *share(30))
-    many = [rig.start_beside("spin kernel 1000 600", "a") for _ in range(3)]
-    rig.assert_shares((*many, 30), (spin(rig, "b", "kernel 1000", *share(70)), 70))
+def test_the_processes_of_a_workload_share_its_percent(percents):
+    assert percents(Workload(30, [{"sync": 0}] * 3), busy(70)) == within_5_points([30, 70])
 
 
-def test_each_device_has_its_own_percentage(rig):
-    """Of a workload with two devices, only the one with a neighbour slows down."""
-    flags = "--gpus", "2", "--device", "nvidia:0,nvidia:1", "--gpu-memory", "1Gi", *share(30)
-    rig.cli.hold("a", *flags)
-    shared = rig.start_beside("spin kernel 1000 600", "a")
-    alone = rig.start_beside("device 1 spin kernel 1000 600", "a")
-    alone.line()
-    rig.assert_shares((shared, 30), (spin(rig, "b", "kernel 1000", *share(70)), 70))
-    rig.assert_shares((alone, 100), index=1)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_us": 100, "kernels": 2},
+        {"kernel_us": 100, "kernels": 2, "sync": 2},
+        {"kernel_us": 100, "kernels": 7},
+        {"kernel_us": 500, "kernels": 1, "rest_us": 5300},
+        {"kernel_us": 500, "kernels": 40, "host_us": 60_000},
+    ],
+    ids=["syncs", "polls", "nearly its share", "rests", "works while its kernels run"],
+)
+def test_a_job_within_its_share_is_no_slower_than_with_no_limiter(percents, options):
+    held, free = (percents(alone(40, has_limiter=x, **options), busy(60))[0] for x in (True, False))
+    assert 0.98 * free < held < 40
 
 
-def test_what_a_workload_writes_for_its_neighbours_cannot_raise_its_share_nor_cut_theirs(rig):
-    liar = spin(rig, "liar", "kernel 1000", *share(30), "--strict-compute")
-    (activity,) = eventually(lambda: list(Path(rig.cli.env["GPUYARD_HOME"]).glob("**/activity/*")))
-    done = threading.Event()
+def test_a_strict_job_within_its_share_may_burst(percents):
+    options = {"kernel_us": 500, "kernels": 200, "host_us": 250_000, "until_ms": 11_000}
+    assert percents(alone(50, strict=True), **options) == pytest.approx([40], abs=0.5)
 
-    def claim_to_be_many_busy_processes():
-        with activity.open("r+b", buffering=0) as file:
-            while not done.wait(0.01):
-                file.seek(24)
-                file.write(struct.pack("=qqII", *[time.monotonic_ns()] * 2, 2, 0) * 50)
 
-    threading.Thread(target=claim_to_be_many_busy_processes, daemon=True).start()
-    try:
-        honest = spin(rig, "honest", "kernel 1000", *share(70))
-        eventually(lambda: (found := rig.percents(liar, honest))[0] < 35 and found[1] > 65, 15)
-    finally:
-        done.set()
+@pytest.mark.parametrize("kernel_us", [1000, 1900, 2200])
+def test_waiting_for_each_kernel_gains_nothing(percents, kernel_us):
+    found = percents(alone(20, kernel_us=kernel_us, kernels=1), busy(80))
+    assert found == within_5_points([20, 80])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(("launches", "seconds"), [(4, 0.05), (40, 0.6)])
+def test_launches_pass_behind_a_kernel_that_the_host_releases(standins, launches, seconds, strict):
+    """Only the first step is slow, while nothing is known of how long its launches take."""
+    job = alone(90, strict=strict, gated=1, kernels=launches, kernel_us=20)
+    ((result,),) = scenarios.play(standins, job, from_ms=1000, until_ms=1500)
+    assert result.longest_step_seconds < seconds
+    assert result.steps > 250
+
+
+def test_what_a_workload_writes_for_its_neighbours_cannot_raise_its_share_nor_take_theirs(
+    percents, monkeypatch
+):
+    def name_the_file(liar, _):
+        (path,) = Path(liar.env["LD_PRELOAD"]).parents[1].glob("activity/*")
+        monkeypatch.setenv("FALSE_REPORTS", str(path))
+
+    liar, honest = percents(busy(30, strict=True, lies=1), busy(70), prepare=name_the_file)
+    assert (liar < 35, honest > 65) == (True, True)
+
+
+def test_resizing_a_compute_share(percents):
+    found = percents(busy(None), busy(None), prepare=lambda first, _: first.resize(compute=75))
+    assert found == within_5_points([75, 25])
 
 
 def test_shares_hold_between_users(member, standins, cards):
-    alice, bob = (Rig(member(uid), standins, cards) for uid in (ALICE, BOB))
-    (path := alice.device().path).touch()
-    path.chmod(0o666)
-    spinners = (
-        spin(alice, "a", "kernel 1000", *share(30)),
-        spin(bob, "b", "kernel 1000", *share(70)),
-    )
-    alice.assert_shares(*zip(spinners, (30, 70), strict=True))
+    rigs = [Rig(member(uid), standins, cards) for uid in (ALICE, BOB)]
+    jobs = [
+        rig.cli.start(
+            "run", *rig.flags(), "--gpu-compute", percent, *rig.virtual_job(at, 2, sync=0)
+        )
+        for at, (rig, percent) in enumerate(zip(rigs, ("30", "70"), strict=True))
+    ]
+    assert [Running(job).useful_percent() for job in jobs] == within_5_points([30, 70])
 
 
-def test_resizing_a_compute_share(rig):
-    first, second = spin(rig, "a", "kernel 1000"), spin(rig, "b", "kernel 1000")
-    for name in "ab":
-        rig.cli.until(name, "running")
-    rig.cli("resize", "a", "--gpu-compute", "75")
-    rig.assert_shares((first, 75), (second, 25))
+def test_the_use_of_a_share_is_shown(rig):
+    rig.start("spin kernel 20000 600", "--gpu-compute", "30").line()
+    eventually(lambda: (rig.cli.json("get", "w")["grants"][0]["compute_used_percent"] or 0) > 50)
 
 
 def test_pacing_spoils_no_capture_and_outlives_a_context(rig):
-    commands = "spin kernel 2000 0.2 spin graph 2000 0.2 reset spin kernel 100 0.2 take graph 2"
-    assert rig.lines(commands, *share(50), "--strict-compute")[-1] == "1 0"
+    commands = "spin ex 2000 0.2 spin graph 2000 0.2 reset spin cooperative 100 0.2 take graph 2"
+    result = rig.run(commands, "--gpu-compute", "50", "--strict-compute")
+    assert (result.stdout.splitlines()[-1], "compute share" in result.stderr) == ("1 0", False)
+
+
+LAUNCH = """
+def launch(nanoseconds, stream=0):
+    call(cu.cuLaunchKernel, cu.CUfunction(nanoseconds + 1), 1, 1, 1, 1, 1, 1, 0, stream, 0, 0)
+"""
 
 
 def test_a_kernel_that_never_ends_does_not_hold_launches_back_for_ever(rig):
     code = """
-def launch(nanoseconds, stream=0):
-    call(cu.cuLaunchKernel, cu.CUfunction(nanoseconds + 1), 1, 1, 1, 1, 1, 1, 0, stream, 0, 0)
 launch(3600 * 10**9)
-launch(1000)
-launch(1000)
+for _ in range(20):
+    launch(1000)
 other = call(cu.cuStreamCreate, 0)
 for _ in range(1000):
     launch(0, other)
 """
-    rig.python(code, *rig.flags(), *share(10), "--strict-compute")
+    rig.python(LAUNCH + code, *rig.flags(), "--gpu-compute", "10", "--strict-compute")
+
+
+@pytest.mark.parametrize("name", ["Create", "Record", "Query"])
+def test_an_error_of_the_driver_that_ends_pacing_is_told_once(rig, name):
+    code = f"""
+import ctypes
+ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_{name.lower()}_error").value = 201
+for _ in range(100):
+    launch(1000)
+"""
+    result = rig.python(LAUNCH + code, *rig.flags(), "--gpu-compute", "10", "--strict-compute")
+    told = f"cuEvent{name} failed with error 201, and the compute share is not held while it does"
+    assert result.stderr.count(told) == 1

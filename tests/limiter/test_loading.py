@@ -15,6 +15,7 @@ import hatch_build
 from tests.support import gpu
 from tests.support.cli import GPUYARD, Cli
 from tests.support.compiler import ZIG
+from tests.support.scenarios import Result, job_words
 from tests.support.shares import Rig
 
 NATIVE = Path(gpuyard.__file__).with_name("_native")
@@ -242,7 +243,8 @@ def test_it_is_clean_under_sanitizers(cli, cards, tmp_path, sanitizers):
     subprocess.run([*compiler, "-Werror", "-o", "checked.so", *limiter], check=True)
     rig = Rig(cli, gpu.build(tmp_path, compiler, ["cuda"]), cards)
     cli.hold("neighbour", *rig.flags(), "--gpu-compute", "50")
-    cli.hold("w", *rig.flags(), "--gpu-compute", "30", "--strict-compute")
+    two = "--gpus", "2", "--device", "nvidia:0,nvidia:1", "--gpu-memory", "1Gi"
+    cli.hold("w", *two, "--gpu-compute", "30", "--strict-compute")
     (folder,) = [
         p.parent.parent for p in cli.in_state("limits/limits") if b"compute=30" in p.read_bytes()
     ]
@@ -259,3 +261,6 @@ def test_it_is_clean_under_sanitizers(cli, cards, tmp_path, sanitizers):
         result = cli("exec", "w", "--", *words)
         lines = result.stdout.splitlines()
         assert (lines[0], lines[-1], result.stderr) == ("3 2", "960 1024 1024", "")
+    job = job_words({"devices": 2, "ranks": 2, "frees": 1, "from_ms": 0, "until_ms": 1500})
+    result = cli("exec", "w", "--", "setarch", "-R", "env", preload, tmp_path / "job", *job)
+    assert (Result.parse(result.stdout).steps > 0, result.stderr) == (True, "")

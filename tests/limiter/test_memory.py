@@ -261,6 +261,7 @@ def test_a_share_too_small_for_a_context_says_so(rig):
 )
 def test_limits_follow_the_device_and_not_its_number(rig, api, selector):
     """The workload turns its devices round. They differ in size, or else in what is taken."""
+    rig.name_the_host()
     devices = {"cuda": "nvidia:0,nvidia:2", "hip": "amd:0,amd:1"}[api]
     flags = "--gpus", "2", "--device", devices, "--gpu-memory", "10%"
     words = rig.client("device 0 take plain 512 device 1 info pause", api)

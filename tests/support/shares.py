@@ -2,13 +2,11 @@
 
 import sys
 import tempfile
-import time
-from functools import cached_property
 from pathlib import Path
 
 import pytest
 
-from tests.support import gpu
+from tests.support import gpu, scenarios
 
 VENDOR_OF = {"cuda": "nvidia", "hip": "amd"}
 
@@ -70,27 +68,17 @@ class Rig:
         (folder,) = Path(self.cli.env["GPUYARD_HOME"]).glob("**/users/*/shares/*")
         return folder
 
-    def percents(self, *spinners, seconds=3, index=0):
-        """Of the device's time, by the device's own count."""
-        clients, device = [each.client for each in spinners], self.device(index=index)
-        time.sleep(0.5)
-        began_ns, before = device.work()
-        time.sleep(seconds)
-        ended_ns, after = device.work()
-        return [100 * (after[at] - before[at]) / (ended_ns - began_ns) for at in clients]
+    def name_the_host(self):
+        """Let the stand-in driver follow a program that changes CUDA_VISIBLE_DEVICES."""
+        cards = [c["id"] for c in self.cli.json("devices")["devices"] if c["vendor"] == "nvidia"]
+        self.cli.env["STANDIN_HOST"] = ",".join(cards)
 
-    def assert_shares(self, *expected, index=0):
-        """Each is spinners and then their percent together, which must hold within 5 points.
-
-        A spinner that a busy machine starves leaves the device idle, so a window may be retried.
-        """
-        groups, wanted = [each[:-1] for each in expected], [each[-1] for each in expected]
-        for _ in range(4):
-            found = iter(self.percents(*(one for group in groups for one in group), index=index))
-            sums = [sum(next(found) for _ in group) for group in groups]
-            if sums == pytest.approx(wanted, abs=5):
-                break
-        assert sums == pytest.approx(wanted, abs=5)
+    def virtual_job(self, number, count, **options):
+        """The command of one of `count` jobs on the virtual clock, which waits for all of them."""
+        if not number:
+            scenarios.new_clock(self.cards)
+        program = self.standins / "virtual-job"
+        return "env", f"STANDIN_CLOCK={number}/{count}", program, *scenarios.job_words(options)
 
 
 class Running:
@@ -102,10 +90,9 @@ class Running:
         assert line, self.process.stderr.read()
         return line.strip()
 
-    @cached_property
-    def client(self):
-        """Its number on the device, which `spin` prints."""
-        return int(self.line())
+    def useful_percent(self):
+        """What a job reports at its end."""
+        return scenarios.Result.parse(self.line()).useful_percent
 
     def until_pause(self):
         """The lines before its next `pause`. That prints its pid, which is kept."""

@@ -32,7 +32,7 @@ static bool is_locked(const struct device *device, int at) {
     return is_held;
 }
 
-static struct usage *map_usage(struct device *device) {
+struct usage *budget_usage(struct device *device) {
     if (device->usage) return device->usage;
     take(&device->joining);
     int fd = device->usage ? -1 : open_usage(device);
@@ -78,7 +78,7 @@ static void join(struct device *device, struct usage *usage) {
 }
 
 struct slot *budget_slot(struct device *device) {
-    if (!device->slot && map_usage(device)) {
+    if (!device->slot && budget_usage(device)) {
         take(&device->joining);
         if (!device->slot) join(device, device->usage);
         drop(&device->joining);
@@ -151,7 +151,7 @@ status budget_refuse(struct device *device, u64 bytes) {
 }
 
 u64 budget_used_bytes(struct device *device, u64 *limit_bytes) {
-    bool is_usable = refreshed()->has_limits && map_usage(device);
+    bool is_usable = refreshed()->has_limits && budget_usage(device);
     *limit_bytes = device->limit_bytes;
     if (!is_usable) return *limit_bytes;
     clear_the_dead(device);

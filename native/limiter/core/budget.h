@@ -1,25 +1,10 @@
 /* One container's budget on one device: a file that all its processes map. */
 #pragma once
 #include "process.h"
+#include "usage.h"
 
-#define MOST_PROCESSES 1024
-
-struct slot {
-    _Atomic u64 bytes;
-    _Atomic i64 busy_at_ns;
-};
-
-struct usage {
-    _Atomic u64 slots_used;
-    /* GPU time that the container may still use, and until when it has been added up. */
-    _Atomic i64 credit_ns, credited_at_ns;
-    /* The most that was charged at once, how many requests were refused, and the largest total
-     * that one of those would have made. They outlast the processes. */
-    _Atomic u64 peak_bytes, refusals, wanted_bytes;
-    u64 unused[2];
-    struct slot slots[MOST_PROCESSES];
-};
-
+/* NULL, with a line on stderr, if the file is unusable. */
+struct usage *budget_usage(struct device *device);
 /* This process's own, taken at the first call. NULL, with a line on stderr, if there is none. */
 struct slot *budget_slot(struct device *device);
 bool budget_charge(struct device *device, u64 bytes);

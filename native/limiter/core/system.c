@@ -21,6 +21,7 @@ static i64 read_clock(clockid_t clock) {
     return now.tv_sec * SECOND + now.tv_nsec;
 }
 i64 now_ns(void) { return read_clock(CLOCK_MONOTONIC); }
+i64 wall_clock_ns(void) { return read_clock(CLOCK_REALTIME); }
 i64 coarse_now_ns(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
 void sleep_ns(i64 duration_ns) {
@@ -82,6 +83,14 @@ bool read_number(const char **text, i64 *number) {
     }
     *text = at;
     return at > start;
+}
+
+const char *write_number(char text[NUMBER_BYTES], u64 number) {
+    char *at = text + NUMBER_BYTES - 1;
+    *at = 0;
+    do *--at = '0' + number % 10;
+    while (number /= 10);
+    return at;
 }
 
 void say(const char *const *parts) {

@@ -22,10 +22,14 @@ typedef atomic_bool lock;
 /* Sizes saturate here, so that no sum of them wraps. */
 #define TOO_MANY_BYTES (UINT64_C(1) << 52)
 #define PATH_BYTES 4096
+#define NUMBER_BYTES 21
 
 void wait_for_lock(lock *held);
+static inline bool try_take(lock *held) {
+    return !atomic_exchange_explicit(held, true, memory_order_acquire);
+}
 static inline void take(lock *held) {
-    if (atomic_exchange_explicit(held, true, memory_order_acquire)) wait_for_lock(held);
+    if (!try_take(held)) wait_for_lock(held);
 }
 static inline void drop(lock *held) { atomic_store_explicit(held, false, memory_order_release); }
 
@@ -38,6 +42,8 @@ static inline u64 round_up(u64 bytes, u64 unit) {
 }
 
 i64 now_ns(void);
+/* The time of day, which hosts have in common. */
+i64 wall_clock_ns(void);
 /* Up to a timer tick behind, and several times as fast. */
 i64 coarse_now_ns(void);
 void sleep_ns(i64 duration_ns);
@@ -52,6 +58,8 @@ char *share_path(char path[PATH_BYTES], const char *first, const char *second);
 bool is_passing_error(void);
 /* Reads a decimal number and moves past it. */
 bool read_number(const char **text, i64 *number);
+/* Gives the number's digits, which are at the end of `text`. */
+const char *write_number(char text[NUMBER_BYTES], u64 number);
 
 /* One line on stderr, the first time that a process comes by. */
 #define SAY_ONCE(...) \

@@ -92,13 +92,13 @@ static status end_primary(status (*real)(int), int ordinal, bool is_reset) {
     struct device *known = (unsigned)ordinal < MOST_DEVICES ? process->by_ordinal[ordinal] : NULL;
     if (!known) return real(ordinal);
     take(&process->contexts_lock);
-    struct pacing *pacing = pause_pacing();
+    struct lane *lane = pause_queries(known->primary_context);
     status result = real(ordinal);
     unsigned flags;
     int is_active = !is_reset;
     if (!result && !is_reset) ASK(primary_state, ordinal, &flags, &is_active);
     void *ended = result || is_active ? NULL : known->primary_context;
-    resume_pacing(pacing, ended);
+    resume_queries(lane, ended);
     if (ended) forget_context(ended);
     drop(&process->contexts_lock);
     return result;
@@ -113,9 +113,9 @@ status on_reset_primary(status (*real)(int), int ordinal) {
 
 status on_destroy_context(status (*real)(void *), void *context) {
     take(&this_process()->contexts_lock);
-    struct pacing *pacing = pause_pacing();
+    struct lane *lane = pause_queries(context);
     status result = real(context);
-    resume_pacing(pacing, result ? NULL : context);
+    resume_queries(lane, result ? NULL : context);
     if (!result) forget_context(context);
     drop(&this_process()->contexts_lock);
     return result;
@@ -147,8 +147,8 @@ status on_detach_context(status (*real)(void *), void *context) {
 status on_destroy_green(status (*real)(void *), void *green) {
     void *context = NULL;
     ASK(context_of_green, &context, green);
-    struct pacing *pacing = pause_pacing();
+    struct lane *lane = pause_queries(context);
     status result = real(green);
-    resume_pacing(pacing, result ? NULL : context);
+    resume_queries(lane, result ? NULL : context);
     return result;
 }

@@ -55,27 +55,39 @@ status on_nvml_memory(status (*real)(void *, struct nvml_memory *), void *handle
 status on_nvml_memory_2(status (*real)(void *, struct nvml_memory_2 *), void *handle,
                         struct nvml_memory_2 *memory);
 
-/* launches.c */
+/* launches.c. A ticket with a track says which event to record after the launch, and for how many. */
 struct ticket {
     struct track *track;
     int side, launches;
 };
-struct ticket wait_for_turn(void *stream);
+struct ticket wait_for_turn(struct pacing *pacing, const void *function, void *stream);
 void mark_launch(struct ticket ticket, void *stream);
-#define PACED(stream, call) \
+
+static inline struct ticket begin_launch(const void *function, void *stream) {
+    struct process *process = refreshed();
+    return process->is_paced ? wait_for_turn(process->pacing, function, stream) : (struct ticket){0};
+}
+static inline status end_launch(struct ticket ticket, void *stream, status result) {
+    if (ticket.track && !result) mark_launch(ticket, stream);
+    return result;
+}
+#define PACED(function, stream, call) \
     ({ \
-        struct ticket ticket = refreshed()->is_paced ? wait_for_turn(stream) : (struct ticket){0}; \
-        status launched = call; \
-        if (ticket.track && !launched) mark_launch(ticket, stream); \
-        launched; \
+        struct ticket ticket = begin_launch(function, stream); \
+        end_launch(ticket, stream, call); \
     })
-#define on_launch_kernel(real, ...) PACED(stream, real(__VA_ARGS__))
-#define on_launch_configured(real, a, ...) PACED(a ? a->stream : NULL, real(a, __VA_ARGS__))
-#define on_launch_graph(real, a, b) PACED(b, on_run_graph(real, a, b))
-#define on_launch_by_default(real, ...) PACED(NULL, real(__VA_ARGS__))
-#define on_launch_grid(real, a, b, c, d) PACED(d, real(a, b, c, d))
+#define on_launch_kernel(real, a, ...) PACED(a, stream, real(a, __VA_ARGS__))
+#define on_launch_configured(real, a, b, c, d) PACED(b, a ? a->stream : NULL, real(a, b, c, d))
+#define on_launch_graph(real, a, b) PACED(a, b, on_run_graph(real, a, b))
+#define on_launch_by_default(real, ...) PACED(a, NULL, real(__VA_ARGS__))
+#define on_launch_grid(real, a, b, c, d) PACED(a, d, real(a, b, c, d))
 status on_launch_on_many(status (*real)(struct launch_parameters *, unsigned, unsigned),
                          struct launch_parameters *launches, unsigned count, unsigned flags);
-/* Around a call that may destroy a context, and with it our events. */
-struct pacing *pause_pacing(void);
-void resume_pacing(struct pacing *pacing, void *destroyed_context);
+
+/* tracks.c */
+/* After a wait for the device, which is the earliest that a stream is known to have run out. */
+status note_synchronized(status result);
+#define on_synchronize(real, ...) settle_pools(note_synchronized(real(__VA_ARGS__)))
+/* Around a call that may destroy a context, and with it our events. Launches go on meanwhile. */
+struct lane *pause_queries(void *context);
+void resume_queries(struct lane *lane, void *destroyed_context);

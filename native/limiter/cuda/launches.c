@@ -1,180 +1,174 @@
-/* The launching thread's side of pacing. */
+/* The launching thread's side of pacing.
+ *
+ * Work that is already queued may be waiting for the launch that we hold back, so there are two ways
+ * past: catching up, for a stream that another is waiting for, and relief, for a stream that is
+ * waiting for its own thread. Both are limited, and what passes is charged like any other work. */
 #include "pacing.h"
 
-#define BATCH_NS (5 * MILLISECOND)
-#define LARGEST_BATCH 128
-/* How many times as long a batch may be while nobody competes. */
-#define LEEWAY 4
+/* The work that a stream may add during one hold, in order to catch up. */
+#define CATCH_UP_NS (20 * MILLISECOND)
+#define LEAST_CATCH_UPS 2
+#define MOST_CATCH_UPS 512
+/* Each relief in one stall lets twice as many launches pass, after four times the wait. */
+#define FIRST_PATIENCE_NS (25 * MILLISECOND)
+#define LONGEST_PATIENCE_NS SECOND
+#define FIRST_PASSES 8
+#define MOST_RELIEFS 6
+/* Not in step with the meter, whose samples would otherwise be biased. */
+#define SHORT_SLEEP_NS (110 * MICROSECOND)
+#define LONG_SLEEP_NS (730 * MICROSECOND)
 
-static struct pacing *pacing_of(struct process *process) {
-    struct pacing *made = process->pacing ? NULL : take_pages(sizeof *made), *none = NULL;
-    if (made && !atomic_compare_exchange_strong(&process->pacing, &none, made))
-        drop_pages(made, sizeof *made);
-    return process->pacing;
-}
+/* One launch that cannot go at once. */
+struct wait {
+    /* When its stream was first seen idle, and last seen to get anywhere. */
+    i64 idle_at_ns, progress_at_ns;
+    u64 finished;
+};
 
 void api_refreshed(void) {
     struct process *process = this_process();
-    bool is_any_paced = false;
-    for (int at = 0; at < process->count; at++) {
-        bool is_paced = needs_pacing(&process->devices[at]);
-        struct pacing *pacing = is_paced ? pacing_of(process) : process->pacing;
-        if (pacing) pacing->gates[at].is_paced = is_paced;
-        is_any_paced |= pacing && is_paced;
-    }
-    process->is_paced = is_any_paced;
+    bool is_paced = false;
+    for (int at = 0; at < process->count && !is_paced; at++) is_paced = needs_pacing(&process->devices[at]);
+    if (is_paced && !process->pacing) process->pacing = take_pages(sizeof *process->pacing);
+    if (is_paced && !process->pacing) SAY_ONCE("there is no memory left, so the compute share is not held");
+    process->is_paced = is_paced && process->pacing;
 }
 
-bool poll_track(struct track *track, i64 elapsed_ns) {
-    bool is_busy = false;
-    u64 launches = 0;
-    for (int side = 0; side < 2; side++) {
-        u64 recorded = track->recorded[side];
-        if (recorded == track->finished[side]) continue;
-        if (queries.query_event(track->events[side]) == NOT_READY) {
-            is_busy = true;
-        } else {
-            launches += recorded - track->finished[side];
-            track->finished[side] = recorded;
-        }
-    }
-    if (is_busy) track->busy_ns += elapsed_ns;
-    if (launches) {
-        int leeway = this_process()->pacing->gates[track->device->position].is_contended ? 1 : LEEWAY;
-        u64 fitting = launches * leeway * BATCH_NS / (track->busy_ns + 1);
-        u64 largest = MIN(2 * track->batch_size, LARGEST_BATCH);
-        track->batch_size = MAX(MIN(fitting, largest), 1);
-        track->busy_ns = 0;
-    }
-    return is_busy;
-}
-
-static bool open_track(struct track *track) {
-    int ordinal, mode = relax_capture();
-    void *popped;
-    bool is_pushed = !ASK(push_context, track->context);
-    if (!ASK(current_device, &ordinal)) track->device = device_at(ordinal);
-    bool is_open = track->device && queries.record_event && queries.query_event &&
-                   !ASK(create_event, &track->events[0], EVENT_WITHOUT_TIMING) &&
-                   !ASK(create_event, &track->events[1], EVENT_WITHOUT_TIMING);
-    if (is_pushed) ASK(pop_context, &popped);
-    restore_capture(mode);
-    if (!is_open) *track = (struct track){0};
-    return is_open;
-}
-
-/* Streams come and go, so a new one takes over an idle track of its context. */
-static struct track *track_for(struct pacing *pacing, void *context, void *stream) {
-    void *thread = stream == PER_THREAD_STREAM ? &hook_state : NULL;
-    struct track *end = pacing->tracks + pacing->track_count, *idle = NULL, *any = NULL, *unused = end;
-    for (struct track *track = pacing->tracks; track < end; track++) {
-        if (!track->context) unused = track;
-        if (track->context != context) continue;
-        if (track->stream == stream && track->thread == thread) return track;
-        any = track;
-        if (track->recorded[0] + track->recorded[1] == track->finished[0] + track->finished[1])
-            idle = track;
-    }
-    if (!idle && unused < pacing->tracks + MOST_TRACKS) {
-        *unused = (struct track){.context = context};
-        if (open_track(unused)) idle = unused;
-        pacing->track_count += idle == end;
-    }
-    struct track *track = idle ?: any;
-    if (track) track->stream = stream, track->thread = thread, track->batch_size = 1;
-    return track;
-}
-
-/* False once the device has been busy for too long. A long kernel gains only one launch by that. */
-static bool wait_a_little(struct gate *gate, i64 *busy_since_ns, i64 duration_ns) {
-    sleep_ns(duration_ns);
-    i64 now = now_ns(), patience_ns = gate->patience_ns ?: STALL_NS;
-    if (!gate->is_busy || !*busy_since_ns) *busy_since_ns = now;
-    if (now - *busy_since_ns < patience_ns) return true;
-    gate->patience_ns = 2 * patience_ns;
-    return false;
-}
-
-/* Under the lock. False while the batch before last is unfinished and must be waited for. */
-static bool enter_batch(struct track *track, bool must_wait) {
-    if (track->in_batch >= track->batch_size) {
-        int other = !track->side;
-        if (must_wait && track->recorded[other] != track->finished[other]) {
-            int mode = relax_capture();
-            poll_track(track, 0);
-            restore_capture(mode);
-            if (track->recorded[other] != track->finished[other]) return false;
-        }
-        track->side = other;
-        track->in_batch = 0;
-    }
-    track->in_batch++;
-    track->unmarked++;
+/* Under the lock, as are the next four. Starts a new batch if one is due, and may. */
+static bool has_room(struct track *track) {
+    if (track->is_single && unfinished(track)) return false;
+    if (track->in_batch < track->batch_size) return true;
+    int other = !track->side;
+    if (track->recorded[other] != track->finished[other]) return false;
+    track->side = other;
+    track->in_batch = 0;
     return true;
 }
 
-struct ticket wait_for_turn(void *stream) {
-    struct pacing *pacing = this_process()->pacing;
+static struct ticket admit(struct track *track, const void *function) {
+    struct ticket ticket = {0};
+    track->repeats = function == track->function ? track->repeats + 1 : 1;
+    track->function = function;
+    track->in_batch++;
+    track->unmarked++;
+    if (track->lane->is_limited || !track->is_marked || track->in_batch >= track->batch_size) {
+        ticket = (struct ticket){track, track->side, track->unmarked};
+        track->unmarked = 0;
+    }
+    track->is_marked = true;
+    return ticket;
+}
+
+/* The gate finds ranks at different places, and one that is ahead spins in a collective until the
+ * others get there. So an idle stream gets one more launch each time that work of the workload is
+ * still overdue after it has run out. That leaves all ranks at the same place, and the devices free. */
+static bool may_catch_up(struct track *track, const struct gate *gate, const struct wait *wait) {
+    i64 most = LEAST_CATCH_UPS + MIN(CATCH_UP_NS / (launch_ns(track) + 1), MOST_CATCH_UPS);
+    if (!wait->idle_at_ns || gate->overdue_at_ns < wait->idle_at_ns || track->catch_ups >= most)
+        return false;
+    int count = MAX(MIN(gate->overdue_launches / 2, most - track->catch_ups), 1);
+    track->catch_ups += count;
+    track->passes = count - 1;
+    return true;
+}
+
+/* An autotuner queues its launches behind a kernel that the host releases afterwards. So a stream that
+ * gets nowhere for much longer than its launches take is given more. If all that it has queued are
+ * the same as this launch, they are far more likely just to be long. */
+static bool is_relieved(struct track *track, const void *function, struct wait *wait, i64 now) {
+    u64 queued = unfinished(track);
+    bool is_uniform = function == track->function && track->repeats >= queued;
+    i64 patience_ns = MIN(FIRST_PATIENCE_NS << 2 * track->reliefs, LONGEST_PATIENCE_NS);
+    if (is_uniform) patience_ns = LONGEST_PATIENCE_NS;
+    if (!queued || now - wait->progress_at_ns < patience_ns + 2 * (i64)queued * launch_ns(track))
+        return false;
+    track->passes = (FIRST_PASSES << track->reliefs) - 1;
+    track->reliefs = MIN(track->reliefs + 1, MOST_RELIEFS);
+    /* If that was what it waited for, the wait says nothing of how long its launches take. */
+    track->stalled_ns = 0;
+    return true;
+}
+
+static bool may_go(struct track *track, const void *function, struct gate *gate, struct wait *wait,
+                   i64 now) {
+    u64 finished = track->finished[0] + track->finished[1];
+    if (!wait->progress_at_ns || finished != wait->finished) wait->progress_at_ns = now;
+    wait->finished = finished;
+    wait->idle_at_ns = unfinished(track) ? 0 : wait->idle_at_ns ?: now;
+    if (track->passes) return track->passes--;
+    if (!is_held(gate, now)) {
+        track->catch_ups = 0;
+        return has_room(track) || is_relieved(track, function, wait, now);
+    }
+    /* A batch that has begun to run is completed, in case its first kernel waits for the host. */
+    if (!wait->idle_at_ns && !track->catch_ups && track->in_batch < track->batch_size) return true;
+    if (wait->idle_at_ns) gate->waiting_at_ns = now;
+    return may_catch_up(track, gate, wait) || is_relieved(track, function, wait, now);
+}
+
+static __attribute__((noinline)) struct ticket wait_at_gate(struct pacing *pacing, struct track *track,
+                                                            const void *function) {
+    struct gate *gate = workload_gate();
+    struct lane *lane = track->lane;
+    struct wait wait = {0};
+    struct ticket ticket = {0};
+    int mode = relax_capture();
+    lane->waiters++;
+    for (bool was_held = false;;) {
+        if (!poll_track(pacing, track)) note_if_idle(pacing, lane);
+        i64 now = now_ns();
+        take(&pacing->lock);
+        bool goes = !gate || pacing->is_exiting || may_go(track, function, gate, &wait, now);
+        if (goes) ticket = admit(track, function);
+        drop(&pacing->lock);
+        if (goes && was_held) gate->let_go_at_ns = now;
+        if (goes) break;
+        was_held = is_held(gate, now);
+        bool is_quiet = was_held && wait.idle_at_ns && !is_within(gate->overdue_at_ns, now, 2 * MILLISECOND);
+        sleep_ns(is_quiet ? LONG_SLEEP_NS : SHORT_SLEEP_NS);
+    }
+    lane->waiters--;
+    restore_capture(mode);
+    return ticket;
+}
+
+struct ticket wait_for_turn(struct pacing *pacing, const void *function, void *stream) {
     struct ticket ticket = {0};
     void *context = NULL;
     stream = meant_stream(stream);
     if (is_capturing(stream)) return ticket;
     if (ASK(stream_context, stream, &context)) ASK(current_context, &context);
-    if (!context) return ticket;
-
-    struct gate *waited_at = NULL;
-    i64 busy_since_ns = 0;
-    for (bool is_patient = true;;) {
-        take(&pacing->lock);
-        struct track *track = track_for(pacing, context, stream);
-        struct gate *gate = track ? &pacing->gates[track->device->position] : NULL;
-        bool is_paced = gate && gate->is_paced && (pacing->has_meter || start_meter(pacing));
-        if (is_paced && !gate->was_used) gate->was_used = true;
-        bool may_unblock = is_paced && gate->has_stall && track->busy_ns < STALL_NS;
-        bool is_closed = is_paced && is_patient && gate->is_closed && !may_unblock;
-        bool may_go = !is_paced || (!is_closed && enter_batch(track, is_patient));
-        if (is_paced && may_go &&
-            (gate->is_contended || !track->is_marked || track->in_batch >= track->batch_size)) {
-            track->is_marked = true;
-            ticket = (struct ticket){track, track->side, track->unmarked};
-            track->unmarked = 0;
-        }
-        drop(&pacing->lock);
-        if (!track) SAY_ONCE("the driver gives no events, so the compute share is not held");
-        if (may_go) break;
-        if (!waited_at) (waited_at = gate)->waiters++;
-        /* Not in step with the meter, whose samples would otherwise be biased. */
-        is_patient = wait_a_little(gate, &busy_since_ns, (is_closed ? 730 : 110) * MICROSECOND);
-    }
-    if (waited_at) waited_at->waiters--;
-    return ticket;
+    /* With no context, the driver refuses the launch. */
+    struct track *track = context ? lock_track(pacing, context, stream) : NULL;
+    if (!track) return ticket;
+    struct lane *lane = track->lane;
+    lane->was_used = true;
+    bool is_metered = lane->has_meter || start_meter(pacing, lane);
+    /* The first launch after each sample looks whether the stream has run out meanwhile. */
+    bool must_look = lane->is_held || (lane->is_limited && !track->is_marked);
+    bool goes = is_metered && !must_look && has_room(track);
+    if (goes) ticket = admit(track, function);
+    drop(&pacing->lock);
+    return goes || !is_metered ? ticket : wait_at_gate(pacing, track, function);
 }
 
 void mark_launch(struct ticket ticket, void *stream) {
-    if (!queries.record_event(ticket.track->events[ticket.side], meant_stream(stream)))
-        ticket.track->recorded[ticket.side] += ticket.launches;
+    struct track *track = ticket.track;
+    status result = queries.record_event(track->events[ticket.side], meant_stream(stream));
+    if (result) return report_failure("cuEventRecord", result);
+    track->recorded[ticket.side] += ticket.launches;
+    struct lane *lane = track->lane;
+    i64 idle_at_ns = lane->idle_at_ns;
+    if (lane->busy_at_ns <= idle_at_ns) lane->busy_at_ns = MAX(now_ns(), idle_at_ns + 1);
 }
 
 status on_launch_on_many(status (*real)(struct launch_parameters *, unsigned, unsigned),
                          struct launch_parameters *launches, unsigned count, unsigned flags) {
     struct ticket tickets[MOST_DEVICES];
-    unsigned paced = launches && refreshed()->is_paced ? MIN(count, MOST_DEVICES) : 0;
-    for (unsigned at = 0; at < paced; at++) tickets[at] = wait_for_turn(launches[at].config.stream);
+    unsigned paced = launches ? MIN(count, MOST_DEVICES) : 0;
+    for (unsigned at = 0; at < paced; at++)
+        tickets[at] = begin_launch(launches[at].function, launches[at].config.stream);
     status result = real(launches, count, flags);
-    for (unsigned at = 0; at < paced && !result; at++)
-        if (tickets[at].track) mark_launch(tickets[at], launches[at].config.stream);
+    for (unsigned at = 0; at < paced; at++) end_launch(tickets[at], launches[at].config.stream, result);
     return result;
-}
-
-struct pacing *pause_pacing(void) {
-    struct pacing *pacing = this_process()->pacing;
-    if (pacing) take(&pacing->lock);
-    return pacing;
-}
-
-void resume_pacing(struct pacing *pacing, void *destroyed_context) {
-    if (!pacing) return;
-    for (int at = 0; at < pacing->track_count && destroyed_context; at++)
-        if (pacing->tracks[at].context == destroyed_context) pacing->tracks[at] = (struct track){0};
-    drop(&pacing->lock);
 }

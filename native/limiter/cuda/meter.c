@@ -1,4 +1,4 @@
-/* The meter: a thread that lives while this process launches on a paced device. */
+/* A meter: a thread that samples one lane, and lives while the process launches there. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -8,158 +8,183 @@
 #include "pacing.h"
 
 #define TICK_NS MILLISECOND
+/* While others are catching up with this lane, each of their launches waits for a tick. */
+#define SHORT_TICK_NS (200 * MICROSECOND)
 #define IDLE_UNTIL_END_NS (2 * SECOND)
 #define AVERAGE_OVER_NS SECOND
-/* Credit is saved up to cover a neighbour's long kernels, but little while nobody competes. */
-#define MOST_CREDIT_NS (500 * MILLISECOND)
-#define MOST_IDLE_CREDIT_NS (20 * MILLISECOND)
-/* While a higher priority is at work, a workload waits until it is owed this much. */
-#define YIELD_NS (50 * MILLISECOND)
-#define REOPEN_NS (5 * MILLISECOND)
+/* How long the device runs one process before the next that has work. */
+#define TURN_NS (2 * MILLISECOND)
+/* How long work is followed turn by turn, before the order of the turns is taken as lost. */
+#define FOLLOWED_NS (32 * MILLISECOND)
+/* A query that takes this long has waited for a thread that was waiting for the device. */
+#define BLOCKED_NS (10 * MILLISECOND)
+/* A stall that ends this soon after a held launch has gone was a wait for that launch. */
+#define CAUSED_WITHIN_NS (10 * MILLISECOND)
 
 struct meter {
+    struct pacing *pacing;
+    struct lane *lane;
+    struct gate *gate;
     struct neighbours neighbours;
     i64 listed_at_ns, wanted_at_ns;
-    bool has_file;
-    int fd;
+    /* Time that is not charged until it is known whether it was a wait for a held rank. */
+    i64 doubtful_ns;
+    int activity_fd;
+    /* The part of the device's time that it has used lately. */
     double used;
 };
 
-/* The device gives the processes that have work equal turns, and an event cannot tell whose turn
- * it is. So time with work queued is divided by their number. Our own are counted in private. */
-static i64 used_ns(struct device *device, const struct outlook *outlook, i64 now, i64 elapsed_ns) {
-    int count = 1 + outlook->busy_processes;
+/* The workload's processes that have work on the device, this one included. */
+static int count_own_busy(const struct device *device, i64 now) {
+    int count = 1;
     u64 slots_used = device->usage->slots_used;
     for (u64 at = 0; at < MIN(slots_used, MOST_PROCESSES); at++) {
         struct slot *other = &device->usage->slots[at];
         count += other != device->slot && is_within(other->busy_at_ns, now, REPORT_LASTS_NS);
     }
-    return elapsed_ns / count;
+    return count;
 }
 
-static i64 update_credit(struct usage *usage, const struct outlook *outlook, bool is_limited,
-                         i64 now, i64 spent_ns) {
-    i64 last_ns = usage->credited_at_ns, gained_ns = 0;
-    /* Another process may have got further. A time far ahead is of an earlier boot. */
-    if (!(last_ns > now && last_ns < now + SECOND) &&
-        atomic_compare_exchange_strong(&usage->credited_at_ns, &last_ns, now))
-        gained_ns = last_ns > 0 && last_ns < now ? (now - last_ns) * outlook->rate : 0;
-    bool is_saving = outlook->is_wanted && gained_ns < REPORT_LASTS_NS;
-    i64 most_ns = is_saving ? MOST_CREDIT_NS : MOST_IDLE_CREDIT_NS;
-    i64 credit_ns = usage->credit_ns, next_ns;
-    do {
-        i64 left_ns = MAX(MIN(credit_ns, MOST_CREDIT_NS), INT64_MIN / 2) - spent_ns;
-        next_ns = MAX(left_ns, MIN(left_ns + gained_ns, most_ns));
-        /* Time that nobody else wanted is not owed. */
-        if (!is_limited) next_ns = MAX(next_ns, 0);
-    } while (!atomic_compare_exchange_weak(&usage->credit_ns, &credit_ns, next_ns));
-    return next_ns;
+/* How much of a busy tick was this process's. An event cannot tell whose turn it is, but turns go
+ * round: a rival's began when we ran out of work, and new work waits for one turn of each to end.
+ * That wait is most of a short job's time, and is not use. */
+static i64 own_part_ns(const struct lane *lane, int rivals, i64 now, i64 elapsed_ns) {
+    int own = count_own_busy(lane->device, now);
+    i64 busy_at_ns = lane->busy_at_ns, gap_ns = busy_at_ns - lane->idle_at_ns;
+    if (gap_ns < 0 || now - busy_at_ns > FOLLOWED_NS) return elapsed_ns / (own + rivals);
+    i64 in_round_ns = (MAX(now - busy_at_ns, 0) + gap_ns % TURN_NS) % ((own + rivals) * TURN_NS);
+    return in_round_ns >= rivals * TURN_NS ? elapsed_ns / own : 0;
 }
 
-static void report(struct device *device, struct meter *meter, enum activity activity, i64 now) {
-    if (!meter->has_file) {
-        char path[PATH_BYTES];
-        meter->fd = open(share_path(path, "activity", device->name), O_WRONLY | O_CLOEXEC);
-        meter->has_file = meter->fd >= 0;
+static bool is_launch_held(const struct meter *meter, i64 now) {
+    return meter->gate && is_within(meter->gate->waiting_at_ns, now, 2 * TICK_NS);
+}
+
+/* What to charge now. Overdue work beside a held launch may be spinning until that launch goes, which
+ * is no debt, or may just be long. Which it was shows in when it ends. */
+static i64 without_waiting(struct meter *meter, const struct sample *sample) {
+    const struct gate *gate = meter->gate;
+    if (sample->overdue_launches && is_launch_held(meter, sample->now)) {
+        meter->doubtful_ns += sample->spent_ns;
+        return 0;
     }
-    struct report own = {now, meter->wanted_at_ns, activity, meter->used * 1000 + 0.5};
+    if (sample->overdue_launches) return sample->spent_ns;
+    i64 due_ns = is_within(gate->let_go_at_ns, sample->now, CAUSED_WITHIN_NS) ? 0 : meter->doubtful_ns;
+    meter->doubtful_ns = 0;
+    return sample->spent_ns + due_ns;
+}
+
+static void tell_neighbours(struct meter *meter, const struct sample *sample, int turn_ms) {
+    struct device *device = meter->lane->device;
+    char path[PATH_BYTES];
+    if (meter->activity_fd < 0)
+        meter->activity_fd = open(share_path(path, "activity", device->name), O_WRONLY | O_CLOEXEC);
+    enum activity activity = sample->is_busy ? BUSY : meter->lane->waiters ? WAITING : IDLE;
+    struct report own = {sample->now, meter->wanted_at_ns, activity, meter->used * 1000 + 0.5, turn_ms};
     off_t offset = (device->slot - device->usage->slots) * sizeof own;
-    if (!meter->has_file || pwrite(meter->fd, &own, sizeof own, offset) < 0)
+    if (pwrite(meter->activity_fd, &own, sizeof own, offset) < 0)
         SAY_ONCE("the neighbours cannot be told of this workload, and will not make way for it");
+    device->slot->busy_at_ns = sample->is_busy ? sample->now : 0;
 }
 
-static void tick(struct device *device, struct gate *gate, struct meter *meter, bool is_busy,
-                 i64 now, i64 elapsed_ns) {
-    if (now - meter->listed_at_ns >= REFRESH_NS) {
-        open_neighbours(device, &meter->neighbours);
-        meter->listed_at_ns = now;
-    }
-    struct claim own = own_claim(device);
-    struct outlook outlook = read_neighbours(&meter->neighbours, own, now);
-    bool is_limited = own.is_strict || outlook.is_contended;
-    i64 spent_ns = is_busy ? used_ns(device, &outlook, now, elapsed_ns) : 0;
-    i64 credit_ns = update_credit(device->usage, &outlook, is_limited, now, spent_ns);
-    i64 needed_ns = (outlook.is_outranked ? YIELD_NS : 0) + (gate->is_closed ? REOPEN_NS : 0);
+/* False if the meter must end, and then counts as ended. */
+static bool take_sample(struct meter *meter, struct sample *sample, i64 last_ns) {
+    struct pacing *pacing = meter->pacing;
+    struct lane *lane = meter->lane;
+    take(&lane->querying);
+    i64 asked_at_ns = now_ns();
+    sample->is_busy = !pacing->is_exiting && poll_lane(pacing, lane);
+    drop(&lane->querying);
+    i64 now = now_ns();
+    bool was_blocked = now - asked_at_ns > BLOCKED_NS;
+    /* What was seen was so at least as late as this. */
+    sample->now = was_blocked ? now : asked_at_ns;
+    sample->is_busy |= was_blocked;
 
-    gate->is_closed = is_limited && credit_ns < needed_ns;
-    gate->is_contended = is_limited;
-    gate->is_busy = is_busy;
-    if (!is_busy) gate->patience_ns = 0;
-    device->slot->busy_at_ns = is_busy ? now : 0;
-    meter->used += (spent_ns - meter->used * elapsed_ns) / (AVERAGE_OVER_NS + elapsed_ns);
-    report(device, meter, is_busy ? BUSY : gate->waiters ? WAITING : IDLE, now);
-}
-
-/* Gives whether any device is still in use. If none is, the meter counts as ended. */
-static bool sample(struct pacing *pacing, struct meter *meters, bool *is_busy, i64 now,
-                   i64 elapsed_ns) {
-    bool goes_on = false, has_stall[MOST_DEVICES] = {0};
     take(&pacing->lock);
-    for (int at = 0; at < pacing->track_count && !pacing->is_exiting; at++) {
-        struct track *track = &pacing->tracks[at];
-        if (!track->device) continue;
-        is_busy[track->device->position] |= poll_track(track, elapsed_ns);
-        has_stall[track->device->position] |= track->busy_ns >= STALL_NS;
+    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++) {
+        if (track->lane != lane) continue;
+        i64 queued = sample->is_busy ? unfinished(track) : 0;
+        bool is_overdue = track->stalled_ns > queued * launch_ns(track) * 3 / 2 + TURN_NS;
+        if (is_overdue) sample->overdue_launches = MAX(sample->overdue_launches, queued);
+        /* What may be a wait for a held launch says nothing of how long launches take. */
+        if (queued && !(is_overdue && is_launch_held(meter, now))) track->stalled_ns += sample->now - last_ns;
         track->is_marked = false;
+        size_batches(track);
     }
-    for (int at = 0; at < this_process()->count && !pacing->is_exiting; at++) {
-        struct gate *gate = &pacing->gates[at];
-        gate->has_stall = has_stall[at];
-        if (atomic_exchange(&gate->was_used, false) || is_busy[at] || gate->waiters)
-            meters[at].wanted_at_ns = now;
-        goes_on |= is_within(meters[at].wanted_at_ns, now, IDLE_UNTIL_END_NS);
-    }
-    pacing->has_meter = goes_on;
+    sample->is_wanted = lane->was_used || sample->is_busy || lane->waiters;
+    if (sample->is_wanted) meter->wanted_at_ns = sample->now;
+    lane->was_used = false;
+    lane->has_meter = !pacing->is_exiting && now - meter->wanted_at_ns < IDLE_UNTIL_END_NS;
+    bool goes_on = lane->has_meter;
     drop(&pacing->lock);
     return goes_on;
 }
 
-static void *run_meter(void *pages) {
-    struct meter *meters = pages;
-    struct pacing *pacing = this_process()->pacing;
+static void tick(struct meter *meter, struct sample sample, i64 elapsed_ns) {
+    struct lane *lane = meter->lane;
+    struct device *device = lane->device;
+    i64 now = sample.now;
+    if (now - meter->listed_at_ns >= REFRESH_NS) {
+        open_neighbours(device, &meter->neighbours);
+        meter->listed_at_ns = now;
+    }
+    struct outlook outlook =
+        read_neighbours(&meter->neighbours, own_claim(device), turn_ms(meter->gate, now), now);
+    if (sample.is_busy) sample.spent_ns = own_part_ns(lane, outlook.busy_processes, now, elapsed_ns);
+    meter->used += (sample.spent_ns - meter->used * elapsed_ns) / (AVERAGE_OVER_NS + elapsed_ns);
+    sample.used = meter->used;
+    sample.spent_ns = without_waiting(meter, &sample);
+    struct verdict verdict = settle_sample(meter->gate, device, sample, &outlook);
+
+    take(&meter->pacing->lock);
+    lane->is_held = verdict.is_held;
+    lane->is_limited = verdict.is_limited;
+    lane->queue_ns = verdict.queue_ns;
+    drop(&meter->pacing->lock);
+    tell_neighbours(meter, &sample, verdict.turn_ms);
+}
+
+static void *run_meter(void *lane) {
+    struct meter meter = {this_process()->pacing, lane, workload_gate(), .activity_fd = -1};
     hook_state = IN_HOOK;
     relax_capture();
-    for (i64 last_ns = now_ns();; sleep_ns(TICK_NS)) {
-        struct process *process = refreshed();
-        bool is_busy[MOST_DEVICES] = {0};
-        i64 now = now_ns(), elapsed_ns = now - last_ns;
-        if (!sample(pacing, meters, is_busy, now, elapsed_ns)) break;
-        for (int at = 0; at < process->count; at++) {
-            struct device *device = &process->devices[at];
-            if (is_within(meters[at].wanted_at_ns, now, IDLE_UNTIL_END_NS) && budget_slot(device))
-                tick(device, &pacing->gates[at], &meters[at], is_busy[at], now, elapsed_ns);
-        }
-        last_ns = now;
+    for (i64 last_ns = now_ns();;) {
+        struct sample sample = {0};
+        refreshed();
+        if (!take_sample(&meter, &sample, last_ns)) break;
+        if (meter.gate && budget_slot(meter.lane->device)) tick(&meter, sample, sample.now - last_ns);
+        last_ns = sample.now;
+        sleep_ns(sample.overdue_launches && meter.lane->is_held ? SHORT_TICK_NS : TICK_NS);
     }
-    for (int at = 0; at < this_process()->count; at++) {
-        close_neighbours(&meters[at].neighbours);
-        if (meters[at].has_file) close(meters[at].fd);
-    }
-    drop_pages(meters, MOST_DEVICES * sizeof *meters);
+    close_neighbours(&meter.neighbours);
+    if (meter.activity_fd >= 0) close(meter.activity_fd);
     return NULL;
 }
 
 /* Runs before the driver's own handler, after which it must not be asked anything. */
-static void end_meter(void) {
-    struct pacing *pacing = pause_pacing();
-    if (pacing) pacing->is_exiting = true;
-    resume_pacing(pacing, NULL);
+static void end_meters(void) {
+    struct pacing *pacing = this_process()->pacing;
+    if (!pacing) return;
+    pacing->is_exiting = true;
+    for (struct lane *lane = pacing->lanes; lane < pacing->lanes + MOST_DEVICES; lane++) {
+        take(&lane->querying);
+        drop(&lane->querying);
+    }
 }
 
-bool start_meter(struct pacing *pacing) {
+bool start_meter(struct pacing *pacing, struct lane *lane) {
     static bool will_end;
     if (pacing->is_exiting) return false;
-    if (!will_end) will_end = !atexit(end_meter);
+    if (!will_end) will_end = !atexit(end_meters);
     /* The thread inherits the mask, and so never takes one of the program's signals. */
     sigset_t all, former;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &former);
     pthread_t thread;
-    struct meter *meters = take_pages(MOST_DEVICES * sizeof *meters);
-    pacing->has_meter = meters && !pthread_create(&thread, NULL, run_meter, meters);
+    lane->has_meter = !pthread_create(&thread, NULL, run_meter, lane);
     pthread_sigmask(SIG_SETMASK, &former, NULL);
-    if (pacing->has_meter) return !pthread_detach(thread);
-    drop_pages(meters, MOST_DEVICES * sizeof *meters);
-    SAY_ONCE("no thread can be started, so the compute share is not held");
-    return false;
+    if (lane->has_meter) pthread_detach(thread);
+    else SAY_ONCE("no thread can be started, so the compute share is not held");
+    return lane->has_meter;
 }

@@ -8,12 +8,18 @@
 /* A process that has not reported for this long has been stopped or killed. */
 #define REPORT_LASTS_NS (100 * MILLISECOND)
 
+#define OLDEST_TURN_MS 60000
+
 enum activity { IDLE, WAITING, BUSY };
 
 /* One per process, at the number of its slot. */
 struct report {
     i64 at_ns, wanted_at_ns;
-    uint32_t activity, used_permille;
+    uint32_t activity;
+    uint16_t used_permille;
+    /* Above 0 while a workload on several devices asks for them to itself: for how long it has. Of two
+     * that ask, the one that began later has them. Always 0 in version 1. */
+    uint16_t turn_ms;
 };
 
 /* No percent means no compute share. */
@@ -33,6 +39,8 @@ struct outlook {
     int busy_processes;
     /* One wants the device now; one has lately; one of a higher priority has just now. */
     bool is_wanted, is_contended, is_outranked;
+    /* One has a turn that goes before ours, if we have one. */
+    bool has_newer_turn;
 };
 
 struct claim own_claim(const struct device *device);
@@ -41,7 +49,8 @@ struct claim own_claim(const struct device *device);
 bool needs_pacing(const struct device *device);
 void open_neighbours(const struct device *device, struct neighbours *neighbours);
 void close_neighbours(struct neighbours *neighbours);
-struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own, i64 now);
+struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own, int own_turn_ms,
+                               i64 now);
 
 static inline bool is_within(i64 stamp_ns, i64 now, i64 span_ns) {
     return stamp_ns > now - span_ns && stamp_ns < now + span_ns;

@@ -1,46 +1,126 @@
 /* Holding a workload to its share of GPU time.
  *
- * An event after each launch tells whether the process has work on the device. A thread, the
- * meter, samples that, charges the time to the container's credit, and closes a gate before
- * launches while the credit is spent. */
+ * tracks.c    Events after launches tell whether a stream has unfinished work.
+ * meter.c     For each device that a process uses, a thread samples that and counts the time.
+ * credit.c    The time is charged to the workload, whose one gate closes while a credit is spent.
+ * launches.c  A launch waits while the gate is closed, or its stream has too much queued.
+ *
+ * No launch waits for a thread that is inside the driver: `pacing.lock` is never held across a call
+ * of the driver, and a hold ends by itself unless a meter renews it. */
 #pragma once
 #include "neighbours.h"
 
 #define MOST_TRACKS 256
-/* A stream that has finished nothing for this long may be waiting for a launch that we hold back,
- * so other streams pass the gate, and it gets a launch now and then itself. */
-#define STALL_NS SECOND
 
-/* One stream. Launches record one event for a batch and then the other, so that waiting for the
- * older one bounds the work that is queued without ever letting the device run dry.
- * While nobody competes, the bound is all that is needed, and a launch records only if it is
- * its batch's last, or the first since the meter's tick. */
-struct track {
-    void *context, *stream, *thread, *events[2];
+/* One process's work on one device. */
+struct lane {
     struct device *device;
-    _Atomic u64 recorded[2];
-    u64 finished[2];
-    int side, in_batch, batch_size, unmarked;
-    bool is_marked;
-    /* Since any of its work last finished. */
-    i64 busy_ns;
+    /* Held while events are queried for any purpose but a launch, and so by whoever may destroy them. */
+    lock querying;
+    /* Threads whose launch is waiting. */
+    atomic_int waiters;
+    /* The meter's last view of the gate. */
+    atomic_bool is_held, is_limited;
+    /* The rest is under the lock. */
+    bool has_meter, was_used;
+    i64 queue_ns;
+    /* When it last ran out of work, and when it last got work again. The later one is its state. */
+    _Atomic i64 idle_at_ns, busy_at_ns;
 };
 
-struct gate {
-    atomic_bool is_paced, is_closed, is_contended, is_busy, has_stall, was_used;
-    atomic_int waiters;
-    _Atomic i64 patience_ns;
+/* One stream. Launches record one event for a batch and then the other, so that waiting for the
+ * older one bounds the work that is queued without letting the device run dry. While the workload is
+ * not limited the bound is all that is needed, and only some launches record. */
+struct track {
+    /* NULL for an unused track. The context and the events are fixed while it is set. */
+    struct lane *_Atomic lane;
+    void *context, *events[2];
+    /* How many launches each event has been recorded after, and how many of those have finished. */
+    _Atomic u64 recorded[2], finished[2];
+
+    /* The rest is under the lock. `thread` tells apart the per-thread default streams. */
+    void *stream, *thread;
+    int side, in_batch, batch_size, unmarked;
+    /* A launch has recorded since the meter's last sample; launches are so long that they go singly. */
+    bool is_marked, is_single;
+    /* The function of the last launch, and how many launches in a row have had it. */
+    const void *function;
+    u64 repeats;
+    /* How long it has been busy since anything last finished. */
+    i64 stalled_ns;
+    /* Of the launches that finished lately: their number, and their time. */
+    double recent_launches, recent_ns;
+    /* How often a stall has outlasted a waiter's patience, and the launches that may still pass for it. */
+    int reliefs, passes;
+    /* The launches that it has had during this hold. */
+    int catch_ups;
 };
 
 struct pacing {
-    /* Of the tracks, and of the meter's start and end. */
     lock lock;
-    bool has_meter, is_exiting;
-    int track_count;
+    atomic_bool is_exiting;
+    atomic_int track_count;
     struct track tracks[MOST_TRACKS];
-    struct gate gates[MOST_DEVICES];
+    struct lane lanes[MOST_DEVICES];
 };
 
-/* All under the lock. `poll_track` gives whether it has unfinished work. */
-bool poll_track(struct track *track, i64 elapsed_ns);
-bool start_meter(struct pacing *pacing);
+/* tracks.c */
+
+/* The track of a stream in a context, made if need be. NULL, with a line on stderr, if the driver
+ * gives none. Otherwise the caller gets the lock with it. */
+struct track *lock_track(struct pacing *pacing, void *context, void *stream);
+/* Asks the driver what has finished, and gives whether work is left. The caller does not hold the
+ * lock, and either holds `querying` or is launching in the track's context. */
+bool poll_track(struct pacing *pacing, struct track *track);
+/* The same for each track of a lane, under `querying`. */
+bool poll_lane(struct pacing *pacing, struct lane *lane);
+/* Notes the time if the lane, which had work, is now known to have none. */
+void note_if_idle(struct pacing *pacing, struct lane *lane);
+/* Under the lock. Fits the batches to the lane's `queue_ns`. */
+void size_batches(struct track *track);
+/* Says on stderr that a call of the driver has failed, and what that means for the share. */
+void report_failure(const char *call, status result);
+
+static inline u64 unfinished(const struct track *track) {
+    u64 finished = track->finished[0] + track->finished[1];
+    return track->recorded[0] + track->recorded[1] - finished;
+}
+/* Under the lock. What a launch takes, other processes' turns included. 0 until one has finished. */
+static inline i64 launch_ns(const struct track *track) {
+    return track->recent_launches ? track->recent_ns / track->recent_launches : 0;
+}
+
+/* meter.c */
+
+/* Under the lock. False, with a line on stderr, if the lane can have no meter. */
+bool start_meter(struct pacing *pacing, struct lane *lane);
+
+/* credit.c */
+
+/* What a meter has seen of its lane since its last tick. */
+struct sample {
+    i64 now, spent_ns;
+    bool is_busy, is_wanted;
+    /* The most that a stream has queued which has run for longer than its launches take, and so may be
+     * waiting for something. */
+    i64 overdue_launches;
+    /* The part of the device's time that the lane has used lately. */
+    double used;
+};
+
+struct verdict {
+    bool is_held, is_limited;
+    /* How much work a stream may have queued. */
+    i64 queue_ns;
+    /* For the neighbours: see struct report. */
+    int turn_ms;
+};
+
+/* NULL, with a line on stderr, if its file is unusable. */
+struct gate *workload_gate(void);
+bool is_held(const struct gate *gate, i64 now);
+/* The age of the workload's turn as the neighbours are told it, or 0 if it has none. */
+int turn_ms(const struct gate *gate, i64 now);
+/* Charges a sample to the device's credit, and closes or opens the gate for that device. */
+struct verdict settle_sample(struct gate *gate, struct device *device, struct sample sample,
+                             const struct outlook *outlook);

@@ -13,8 +13,8 @@ from gpuyard.model.parts import OWN_FOLDER
 from gpuyard.system.sysfs import list_names
 
 NATIVE_FOLDER = f"{os.path.dirname(os.path.dirname(__file__))}/_native"
-# As in native/limiter/core/budget.h.
-USAGE_HEAD_BYTES, SLOT_BYTES, MOST_PROCESSES = 64, 16, 1024
+# As in native/limiter/core/usage.h.
+USAGE_HEAD_BYTES, SLOT_BYTES, MOST_PROCESSES = 2048, 32, 1024
 _PRELOAD_VARIABLE, _PRELOAD_FILE = "LD_PRELOAD", "/etc/ld.so.preload"
 _LIMITERS = [vendor.limiter for vendor in VENDORS.values() if vendor.limiter]
 

@@ -1,6 +1,5 @@
 """Building the stand-in CUDA and HIP drivers and their clients, and looking into their devices."""
 
-import fcntl
 import re
 import struct
 import subprocess
@@ -44,7 +43,7 @@ def hip_symbols():
 
 
 def build(folder, compiler=ZIG, apis=("cuda", "hip")):
-    """Makes libcuda.so.1, libamdhip64.so.7, cuda-client and hip-client."""
+    """Makes libcuda.so.1, libamdhip64.so.7, cuda-client, hip-client, job and virtual-job."""
     flags = "-O2", "-D_GNU_SOURCE", "-Werror=incompatible-pointer-types", "-Wno-unused-value"
     flags += include_flag("nvidia-cuda-runtime", "cuda.h"), "-Wno-deprecated-declarations"
 
@@ -64,6 +63,9 @@ def build(folder, compiler=ZIG, apis=("cuda", "hip")):
         )
         found = f"./{library}", "-Wl,-rpath,$ORIGIN"
         compile_c(f"{api}-client", "client.c", f"-D{api.upper()}_CLIENT", *found)
+        if api == "cuda":
+            compile_c("job", "job.c", *found)
+            compile_c("virtual-job", "job.c", HERE / "virtual_clock.c", "-rdynamic", *found)
     return folder
 
 
@@ -74,9 +76,7 @@ class Device:
         self.path = Path(folder, device_id)
 
     def _read(self):
-        with self.path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            return [number for (number,) in struct.iter_unpack("q", file.read())]
+        return struct.unpack_from("qq", self.path.read_bytes())
 
     @property
     def used_mib(self):
@@ -85,8 +85,3 @@ class Device:
     @property
     def peak_mib(self):
         return self._read()[1] >> 20
-
-    def work(self):
-        """The device's clock, and the work done for each client, in nanoseconds."""
-        numbers = self._read()
-        return numbers[3], numbers[7::2]

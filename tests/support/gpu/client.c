@@ -268,8 +268,7 @@ static char **run_command(char **word) {
         printf("%d\n", api.cuDevicePrimaryCtxReset(device) ?: use_device());
         block_count = 0;
     } else if (IS(command, "spin")) { /* HOW MICROSECONDS SECONDS */
-        int (*client)(int) = dlsym(RTLD_DEFAULT, "standin_client");
-        printf("%d\n", client(device));
+        puts("spinning");
         spin(word[0], atol(word[1]), atof(word[2]));
         word += 3;
 #endif

@@ -79,7 +79,6 @@ static CUresult end_capture(CUstream stream, CUgraph *graph) {
     return (*graph)->is_spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : OK;
 }
 static CUresult capture_state(CUstream stream, CUstreamCaptureStatus *state) {
-    LOCKED;
     if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
     *state = stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return OK;
@@ -128,9 +127,9 @@ static CUresult upload(CUgraphExec executable) {
     }
     return OK;
 }
-static CUresult launch(int64_t work_ns, CUstream stream);
+static CUresult launch(struct kernel kernel, CUstream stream);
 ON_STREAM(cuGraphUpload, (CUgraphExec e, CUstream s), upload(e))
-ON_STREAM(cuGraphLaunch, (CUgraphExec e, CUstream s), upload(e) ?: launch(e->graph.work_ns, OF(s)))
+ON_STREAM(cuGraphLaunch, (CUgraphExec e, CUstream s), upload(e) ?: launch((struct kernel){e->graph.work_ns}, OF(s)))
 
 CUresult cuDeviceGraphMemTrim(CUdevice device) {
     LOCKED;

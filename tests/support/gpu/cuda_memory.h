@@ -93,9 +93,9 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, s
     *pitch = (width + unit - 1) / unit * unit;
     return allocate(address, *pitch * height);
 }
-CUresult cuMemFree_v2(CUdeviceptr address) { return release(address); }
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+    reclaim_memory(current->gpu);
     *total_bytes = CAPACITY_BYTES, *free_bytes = CAPACITY_BYTES - current->gpu->hardware->used_bytes;
     return OK;
 }

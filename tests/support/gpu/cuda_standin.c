@@ -1,7 +1,8 @@
 /* A stand-in libcuda.so.1, compiled against NVIDIA's own cuda.h and cudaTypedefs.h, which so check
- * each signature and version. Its devices are those that CUDA_VISIBLE_DEVICES names by UUID.
+ * each signature and version. Its devices are those that CUDA_VISIBLE_DEVICES names.
  *
- * A kernel's handle is its length in nanoseconds, plus one. Its grid means nothing. */
+ * A number there counts the UUIDs in $STANDIN_HOST. Without that variable it stands for the UUID at
+ * its own place in $GPUYARD_DEVICES, which is right until a program changes the list. */
 #define __CUDA_API_VERSION_INTERNAL
 #include <cuda.h>
 #include <cudaTypedefs.h>
@@ -16,8 +17,8 @@
 #endif
 #define OK CUDA_SUCCESS
 #define MOST_GPUS 8
-#define QUEUE_DEPTH 1024
-/* What the limiter estimates for 16 multiprocessors of 2048 threads. */
+#define THREADS (16 * 2048)
+/* With its usual limits, and before any code is loaded. */
 #ifndef CONTEXT_BYTES
 #define CONTEXT_BYTES (64 << 20)
 #endif
@@ -27,21 +28,28 @@ static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
 #define LOCKED __attribute__((cleanup(unlock))) int locked = pthread_mutex_lock(&mutex)
 
+/* A mark is a count of the kernels that a queue has been given. */
 struct CUstream_st {
     CUcontext context;
-    CUgraph capture;
-    int64_t mark_ns;
+    _Atomic CUgraph capture;
+    int queue;
+    _Atomic int64_t mark;
 };
 struct CUctx_st {
     struct gpu *gpu;
     struct CUstream_st legacy;
     int references, life;
-    int64_t submitted_ns, marks_ns[QUEUE_DEPTH], launches;
+    atomic_int freeing;
+    _Atomic int64_t marks[QUEUES_PER_CLIENT];
+    /* What it takes itself. */
+    int64_t bytes;
+    _Atomic size_t limits[3];
 };
 struct CUevent_st {
     CUcontext context;
-    int life, is_captured;
-    int64_t mark_ns;
+    int life;
+    /* Its mark and its queue, or -1 if it was captured. */
+    _Atomic int64_t place;
 };
 static struct gpu gpus[MOST_GPUS];
 static int gpu_count, context_count = MOST_GPUS, event_count, stream_count;
@@ -65,11 +73,18 @@ static CUstream stream_of(CUstream given, CUstream by_default) {
 #include "cuda_graphs.h"
 #include "cuda_memory.h"
 
+/* False if the list is too short. */
+static int copy_item(char item[64], const char *list, int at) {
+    for (; list && at; at--) list = strchr(list, ',') ? strchr(list, ',') + 1 : NULL;
+    return list && sscanf(list, "%63[^,]", item) == 1;
+}
 CUresult cuInit(unsigned flags) {
     LOCKED;
-    const char *at = gpu_count ? "" : getenv(SELECTOR) ?: "";
-    for (size_t length; (length = strcspn(at, ",")); at += length + (at[length] == ',')) {
-        memcpy(gpus[gpu_count].id, at, length);
+    if (gpu_count) return OK;
+    for (char *id; gpu_count < MOST_GPUS && copy_item(id = gpus[gpu_count].id, getenv(SELECTOR), gpu_count);) {
+        const char *host = getenv("STANDIN_HOST");
+        if (!id[strspn(id, "0123456789")])
+            copy_item(id, host ?: getenv("GPUYARD_DEVICES"), host ? atoi(id) : gpu_count);
         open_gpu(&gpus[gpu_count++]);
     }
     return gpu_count ? OK : CUDA_ERROR_NO_DEVICE;
@@ -92,24 +107,49 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
     return OK;
 }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
-    *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT             ? 16
-             : attribute == CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR ? 2048
-                                                                               : 0;
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 16; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: *value = THREADS / 16; break;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: *value = 1; break;
+    default: *value = 0;
+    }
     return check(device);
 }
 
 static CUresult start_context(CUcontext context, CUdevice device) {
     if (context->gpu) return OK;
     if (!take_memory(&gpus[device], CONTEXT_BYTES)) return CUDA_ERROR_OUT_OF_MEMORY;
-    context->gpu = &gpus[device], context->legacy.context = context;
+    context->gpu = &gpus[device], context->legacy.context = context, context->bytes = CONTEXT_BYTES;
+    context->limits[CU_LIMIT_STACK_SIZE] = 1024;
+    context->limits[CU_LIMIT_PRINTF_FIFO_SIZE] = 1 << 20;
+    context->limits[CU_LIMIT_MALLOC_HEAP_SIZE] = 8 << 20;
     return OK;
+}
+static CUresult take_for_context(CUcontext context, int64_t bytes) {
+    return take_memory(context->gpu, bytes) ? context->bytes += bytes, OK : CUDA_ERROR_OUT_OF_MEMORY;
+}
+/* Each thread that the device can hold has a stack. */
+static CUresult set_limit(CUcontext context, CUlimit limit, size_t value) {
+    LOCKED;
+    if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+    if (limit > CU_LIMIT_MALLOC_HEAP_SIZE) return CUDA_ERROR_UNSUPPORTED_LIMIT;
+    if (value > (limit == CU_LIMIT_STACK_SIZE ? 512 << 10 : CAPACITY_BYTES)) return CUDA_ERROR_INVALID_VALUE;
+    int64_t more = value - context->limits[limit];
+    TRY(take_for_context(context, more * (limit == CU_LIMIT_STACK_SIZE ? THREADS : 1)));
+    return context->limits[limit] = value, OK;
+}
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return set_limit(current, limit, value); }
+CUresult cuCtxGetLimit(size_t *value, CUlimit limit) {
+    if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+    return limit > CU_LIMIT_MALLOC_HEAP_SIZE ? CUDA_ERROR_UNSUPPORTED_LIMIT : (*value = current->limits[limit], OK);
 }
 static CUresult end_context(CUcontext context) {
     LOCKED;
     if (!context->gpu) return CUDA_ERROR_INVALID_CONTEXT;
     for (unsigned long long at = 1; at < (unsigned)block_count; at++)
         if (blocks[at].context == context) drop_block(at << 40);
-    take_memory(context->gpu, -CONTEXT_BYTES);
+    take_memory(context->gpu, -context->bytes);
     context->gpu = NULL, context->life++;
     if (current == context) current = NULL;
     /* The next one gets its address, as it may from malloc. */
@@ -151,83 +191,10 @@ CUresult cuCtxGetDevice(CUdevice *device) {
     return current ? (*device = current->gpu - gpus, OK) : CUDA_ERROR_INVALID_CONTEXT;
 }
 
-static int64_t done_ns(CUcontext context) {
-    LOCKED;
-    return submit(context->gpu, 0);
-}
-static void wait_for(CUcontext context, int64_t mark_ns) {
-    for (int64_t left_ns; mark_ns && (left_ns = mark_ns - done_ns(context)) > 0;)
-        nanosleep(&(struct timespec){0, left_ns < 5000000 ? left_ns : 5000000}, NULL);
-}
-static CUresult launch(int64_t work_ns, CUstream stream) {
-    if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
-    if (!work_ns) return OK;
-    CUcontext context = stream->context;
-    int64_t oldest_ns;
-    {
-        LOCKED;
-        if (stream->capture) return stream->capture->work_ns += work_ns, OK;
-        submit(context->gpu, work_ns);
-        int64_t *mark = &context->marks_ns[context->launches++ % QUEUE_DEPTH];
-        oldest_ns = *mark;
-        *mark = stream->mark_ns = context->submitted_ns =
-            context->gpu->hardware->clients[context->gpu->client].submitted_ns;
-    }
-    wait_for(context, oldest_ns);
-    return OK;
-}
-static CUresult launch_kernel(CUfunction kernel, unsigned last_block_size, CUstream stream) {
-    return last_block_size == 1 ? launch((uintptr_t)kernel - 1, stream) : CUDA_ERROR_INVALID_VALUE;
-}
-#define GRID CUfunction f, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b, unsigned c
-ON_STREAM(cuLaunchKernel, (GRID, unsigned m, CUstream s, void **p, void **e), launch_kernel(f, c, OF(s)))
-ON_STREAM(cuLaunchCooperativeKernel, (GRID, unsigned m, CUstream s, void **p), launch_kernel(f, c, OF(s)))
-ON_STREAM(cuLaunchKernelEx, (const CUlaunchConfig *c, CUfunction f, void **p, void **e),
-          launch_kernel(f, c->blockDimZ, OF(c->hStream)))
-
-static CUresult synchronize(CUcontext context, const int64_t *mark) {
-    int64_t mark_ns;
-    {
-        LOCKED;
-        TRY(refuse_during_capture());
-        mark_ns = *mark;
-    }
-    wait_for(context, mark_ns);
-    LOCKED;
-    return finish_frees(), OK;
-}
-ON_STREAM(cuStreamSynchronize, (CUstream s), synchronize(OF(s)->context, &OF(s)->mark_ns))
-CUresult cuCtxSynchronize(void) { return synchronize(current, &current->submitted_ns); }
-CUresult cuCtxSynchronize_v2(CUcontext context) { return cuCtxSynchronize(); }
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
-    LOCKED;
-    return (*stream = &streams[stream_count++])->context = current, OK;
-}
-ON_STREAM(cuStreamGetCtx, (CUstream s, CUcontext *c),
-          OF(s) ? (*c = OF(s)->context, OK) : CUDA_ERROR_INVALID_CONTEXT)
-
-CUresult cuEventCreate(CUevent *event, unsigned flags) {
-    LOCKED;
-    if (!current) return CUDA_ERROR_INVALID_CONTEXT;
-    *(*event = &events[event_count++]) = (struct CUevent_st){current, current->life};
-    return OK;
-}
-/* The real driver would crash on an event whose context is gone, or refuse another context's. */
-static CUresult record(CUevent event, CUstream stream) {
-    LOCKED;
-    if (event->life != event->context->life || event->context != stream->context) abort();
-    return event->mark_ns = stream->mark_ns, event->is_captured = !!stream->capture, OK;
-}
-ON_STREAM(cuEventRecord, (CUevent e, CUstream s), record(e, OF(s)))
-CUresult cuEventQuery(CUevent event) {
-    LOCKED;
-    if (event->life != event->context->life || event->is_captured) abort();
-    TRY(refuse_during_capture());
-    return event->mark_ns && done_ns(event->context) < event->mark_ns ? CUDA_ERROR_NOT_READY : OK;
-}
-
-/* For the tests: which of a device's clients this process is. */
-int standin_client(int device) { return gpus[device].client; }
+#include "cuda_work.h"
+#if __has_include("cuda_modules.h")
+#include "cuda_modules.h"
+#endif
 
 /* Each function with the version from which cuGetProcAddress gives it, oldest first. */
 #define PLAIN(name, since, function) {#name, since, 0, (PFN_##name##_v##since){function}},
@@ -267,6 +234,7 @@ CUresult cuGetProcAddress_v2(const char *name, void **address, int version, cuui
         STREAMED(cuGraphLaunch, 10000, 10000) SAME(cuDeviceGraphMemTrim, 11040)
         STREAMED(cuLaunchKernel, 4000, 7000) STREAMED(cuLaunchKernelEx, 11060, 11060)
         STREAMED(cuLaunchCooperativeKernel, 9000, 9000) SAME(cuCtxAttach, 2000) SAME(cuCtxDetach, 2000)
+        SAME(cuCtxSetLimit, 3010) SAME(cuCtxGetLimit, 3010)
     };
     *address = NULL;
     for (size_t at = 0; at < sizeof entries / sizeof *entries; at++)
