@@ -56,6 +56,7 @@ def test_every_name_that_it_imports_exists(gpustack_packages, python):
     python("-c", "\n".join([*imports, *settings, "assert 'gpuyard' in Container.__module__"]))
 
 
+@pytest.mark.xdist_group("docker26")
 def test_its_detector_lists_mig_instances_where_an_engine_runs_them(docker, bare_cli, worker):
     bare_cli.env["GPUYARD_SIMULATE"] = "a100-mig"
     cards = gpuyard.detect(simulate="a100-mig").devices
@@ -66,6 +67,7 @@ def test_its_detector_lists_mig_instances_where_an_engine_runs_them(docker, bare
     ]
 
 
+@pytest.mark.xdist_group("docker26")
 def test_it_starts_vllm_on_its_cards_reads_the_log_and_clears_it_away(docker, bare_cli, worker):
     bare_cli.env |= {"GPUYARD_SIMULATE": "dgx-h100", "GPUYARD_REGISTRY_PASSWORD": "hunter2"}
     (model := bare_cli.folder / "models/tiny").mkdir(parents=True)

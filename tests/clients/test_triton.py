@@ -4,6 +4,8 @@ import json
 import os
 import stat
 
+import pytest
+
 from tests.clients.cards import NVIDIA_CARDS, PROGRAMS
 from tests.support.driver_image import REAL_DRIVER, TRIPLE_FOLDER, install_real_libcuda
 from tests.support.engines import LAB_TOOLS
@@ -11,6 +13,7 @@ from tests.support.engines import LAB_TOOLS
 IMAGE = "localhost/stock-python"
 
 
+@pytest.mark.xdist_group("docker26")
 def test_it_finds_the_hosts_driver_through_the_loaders_cache(docker, driver, sysfs, clients):
     assert REAL_DRIVER.is_dir(), "the lab has NVIDIA's library only on x86-64"
     cli = driver(NVIDIA_CARDS)
