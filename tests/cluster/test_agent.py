@@ -222,18 +222,15 @@ def test_k3_an_agent_that_cannot_register_fails_its_liveness_check(no_cluster, t
 
 ENDED = """
 import json
-from gpuyard.cluster.agent import specs
 from gpuyard.cluster.agent.hardware import Hardware
 from gpuyard.cluster.config import Config
 from gpuyard.inputs.settings import load_settings
-from gpuyard.backends.kubernetes.annotations import Holding
 hardware = Hardware(load_settings(), Config())
 used = lambda found: [card.reading.memory_used_bytes >> 20 for card in found.devices]
 before = used(hardware.look()), used(hardware.without_ended())
 print(json.dumps(before), flush=True)
 input()
-grants = [Holding(whole=True).as_grant(card.id) for card in hardware.inventory.devices]
-print(json.dumps([used(hardware.without_ended()), specs._by_ordinal(grants, hardware.inventory)]))
+print(json.dumps(used(hardware.without_ended())))
 """
 
 
@@ -247,5 +244,4 @@ def test_a_process_that_has_ended_since_the_last_look_holds_nothing(driver):
     cli.started += [sleeper, looker]
     assert json.loads(looker.stdout.readline()) == [[900, 0], [900, 0]]
     sleeper.kill(), sleeper.wait()
-    used, variables = json.loads(looker.communicate("\n")[0])
-    assert (used, variables["CUDA_VISIBLE_DEVICES"]) == ([0, 0], "0,1")
+    assert json.loads(looker.communicate("\n")[0]) == [0, 0]

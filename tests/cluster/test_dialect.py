@@ -109,7 +109,18 @@ def test_the_webhook_fills_in_and_takes_over():
         "amd.com/gpu": "1",
         "amd.com/gpucores": "5",
     }
-    assert len(patch) == 5
+    assert len(patch) == 9
+
+
+def test_the_webhook_gives_shared_memory_to_a_pod_that_has_none():
+    data = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
+    given = pod("p", container(gpu=1), container("b", fields=data), spec={"volumes": [{}]})
+    patch, mount = admit(given)["patch"], {"name": "gpuyard-shm", "mountPath": "/dev/shm"}
+    assert patch["/spec/volumes/-"] == {"name": "gpuyard-shm", "emptyDir": {"medium": "Memory"}}
+    assert patch["/spec/containers/0/volumeMounts"] == [mount]
+    assert patch["/spec/containers/1/volumeMounts/-"] == mount
+    data["volumeMounts"][0]["mountPath"] = "/dev/shm/"
+    assert list(admit(given)["patch"]) == ["/spec/schedulerName"]
 
 
 def test_the_webhook_leaves_other_pods_alone():
@@ -117,7 +128,7 @@ def test_the_webhook_leaves_other_pods_alone():
         pod("p"),
         pod("p", gpu=0),
         pod("p", mem=-1, labels={"hami.io/webhook": "ignore"}),
-        pod("p", gpu=1, spec={"nodeName": "n"}),
+        pod("p", gpu=1, spec={"nodeName": "n", "hostIPC": True}),
         pod("p", gpu=1, spec={"schedulerName": "volcano"}),
     )
     assert [(r["allowed"], r["patch"], r["warnings"]) for r in map(admit, others)] == [

@@ -52,12 +52,13 @@ def test_an_inline_script_as_windows_saves_it(apply):
 
 @also_local
 @not_on_kubernetes("it is in its node's ledger, as tests/kube shows")
-def test_its_grants_are_in_its_environment_and_in_the_ledger(apply, cli):
+def test_its_grants_are_in_its_environment_and_in_the_ledger(apply, cli, engine):
     script = "echo $GPUYARD_DEVICES $CUDA_VISIBLE_DEVICES $GPUYARD_MEMORY_BYTES; sleep 600"
     apply(sh(script, gpus={"count": 2, "memory": "8Gi", "devices": [2, 5]}), flags=DETACH)
     devices = cli.json("devices")["devices"]
     ids = f"{devices[2]['id']},{devices[5]['id']}"
-    assert eventually(lambda: cli("logs", "w").stdout).split() == [ids, ids, f"{8 << 30},{8 << 30}"]
+    seen = eventually(lambda: cli("logs", "w").stdout).split()
+    assert seen == [ids, "0,1" if engine else "2,5", f"{8 << 30},{8 << 30}"]
     assert [device["booked_bytes"] >> 30 for device in devices] == [0, 0, 8, 0, 0, 8, 0, 0]
     assert "in use by w" in cli("run", "--device", "2", "--no-wait", "true", status=75).stderr
 
@@ -369,7 +370,7 @@ def test_an_env_file(cli, engine, tmp_path):
     (tmp_path / "vars").write_bytes(b'\xef\xbb\xbf# note\r\nA="x y"\r\n\r\nPASSED\r\nB=old')
     cli.env["PASSED"] = "mine"
     flags = *(["--image", IMAGE] if engine else []), "--env-file", "vars", "-e", "B=new"
-    assert cli("run", *flags, "sh", "-c", "echo $A $PASSED $B").stdout == '"x y" mine new\n'
+    assert cli("run", *flags, "sh", "-c", "echo $A $PASSED $B").stdout == "x y mine new\n"
 
 
 @pytest.mark.also_local

@@ -37,11 +37,28 @@ def test_d3_it_opens_its_own_node_and_is_denied_its_neighbours(cli, nvidia):
     assert own_and_neighbour(cli) == "/dev/nvidia2\nopened\nnot permitted\n"
     script = f"echo $CUDA_VISIBLE_DEVICES; cat {TRIPLE_FOLDER}/libcuda.so.1; ls /dev/nvidia[-c]*"
     assert cli(*RUN, "--device", "0", "sh", "-c", script).stdout.split() == [
-        nvidia[0]["uuid"],
+        "0",
         "right",
         "/dev/nvidia-uvm",
         "/dev/nvidiactl",
     ]
+
+
+def test_cards_are_numbered_as_the_container_can_open_them(cli, nvidia):
+    def seen(*flags):
+        script = "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER $OLLAMA_VULKAN"
+        return cli(*RUN, "--gpus", "2", "--device", "2,3", *flags, "sh", "-c", script).stdout
+
+    assert seen("-e", "CUDA_DEVICE_ORDER=FASTEST_FIRST") == "0,1 PCI_BUS_ID\n"
+    assert seen("--privileged") == "2,3 PCI_BUS_ID 0\n"
+    cli.env["GPUYARD_DEVICE_VARIABLES"] = "uuids"
+    assert seen() == f"{nvidia[2]['uuid']},{nvidia[3]['uuid']} PCI_BUS_ID\n"
+
+
+def test_the_callers_list_of_cards_narrows_a_containers_choice(cli, nvidia):
+    cli.env["CUDA_VISIBLE_DEVICES"] = "3"
+    script = "echo $CUDA_VISIBLE_DEVICES /dev/nvidia?"
+    assert cli(*RUN, "sh", "-c", script).stdout == "0 /dev/nvidia1\n"
 
 
 def test_c1_access_survives_the_cgroup_being_written_again(cli, engine, nvidia):

@@ -129,8 +129,7 @@ def test_wsl2_uses_the_toolkits_spec_whose_one_device_is_all(cli, engine, sysfs,
         script = "true > /dev/dxg && echo $BY $CUDA_VISIBLE_DEVICES"
         run = "run", "--rm", "--image", IMAGE
         assert cli(*run, "--gpus", "2", "sh", "-c", script).stdout.startswith("spec ")
-        by, selector = cli(*run, "--device", "1", "sh", "-c", script).stdout.split()
         # The node opens both cards, so the variable has to name the second.
-        assert (by, selector in ("1", wsl[1]["uuid"])) == ("spec", True)
+        assert cli(*run, "--device", "1", "sh", "-c", script).stdout == "spec 1\n"
     finally:
         path.unlink()

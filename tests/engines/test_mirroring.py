@@ -104,7 +104,8 @@ def test_a_workload_takes_after_the_container_and_gets_only_its_grant(engine, in
     (grant,) = found["status"]["grants"]
     assert lines >= {"HF_TOKEN=s3cret", "MODE=own", "text of models/m", "text of models/sub/g"}
     assert lines >= {"inline", "/cache", "/dev/extra", "/dev/nvidia0", "/dev/nvidiactl"}
-    assert lines >= {"NVIDIA_VISIBLE_DEVICES=void", f"CUDA_VISIBLE_DEVICES={grant['device_id']}"}
+    assert lines >= {"NVIDIA_VISIBLE_DEVICES=void", "CUDA_VISIBLE_DEVICES=0"}
+    assert f"GPUYARD_DEVICES={grant['device_id']}" in lines
     assert not lines & {"/dev/nvidia1", "/dev/renamed", "/engine", "/state", "/above-state"}
     assert not lines & {"/host-run", "/ignored", "PRIVATE_KEY=k", "GPUYARD_MIRROR=1"}
     assert f"text of {library}" in lines

@@ -49,7 +49,6 @@ def test_a_waiter_on_a_full_host(cli, yard):
         ("completion", "Choose from: bash, zsh, fish"),
         ("run -f train.yaml", "gpuyard apply -f FILE"),
         ("run --gpus 2,5 true", "--gpus 2 --device 2 --device 5"),
-        ("run --gpus device=3 true", "--gpus 1 --device 3"),
         ("run --gpus 0.25 true", "--gpu-memory 25%"),
         ("run --memory 20Gi true", "--gpu-memory"),
         ("run --model Qwen/Qwen2.5 true", "HBM3, not Qwen/Qwen2.5"),

@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from gpuyard.access.edits import Edits, instance_selector
+from gpuyard.access.edits import Edits
 from gpuyard.access.host_files import HostFiles
 from gpuyard.access.loader_cache import HOOK_NAME, CacheUpdate, install_hook, write_if_changed
+from gpuyard.access.selectors import instance_selector
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import CannotStart, GpuyardError
 from gpuyard.system.sysfs import list_names

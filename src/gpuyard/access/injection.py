@@ -6,12 +6,15 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from gpuyard.access import cdi
-from gpuyard.access.edits import Edits, edits_for, possible_vendors
+from gpuyard.access.edits import Edits, edits_for
 from gpuyard.access.host_files import HostFiles, filled_in, owning_groups
 from gpuyard.access.loader_cache import CacheUpdate
+from gpuyard.access.selectors import possible_vendors
 from gpuyard.hardware.vendors import VENDORS, Vendor, vendors_of
+from gpuyard.inputs.settings import DeviceVariables
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import CannotStart
+from gpuyard.model.parts import DeviceNode
 from gpuyard.model.requests import Gpus, Grant
 from gpuyard.model.vendor_terms import VendorTerms
 
@@ -35,11 +38,14 @@ class Means(Struct, frozen=True, kw_only=True):
     sysroot: str | None = None
     sysroot_is_host: bool = False
     vendors: dict[str, VendorTerms] = {}
+    device_variables: DeviceVariables = "numbers"
 
 
 class ContainerEdits(Edits, frozen=True, kw_only=True):
     # Set when the mounts include a driver that the image's loader has to learn of.
     cache_update: CacheUpdate | None = None
+    # Those that the container asks for by path, none of which is a GPU's.
+    extra_nodes: tuple[DeviceNode, ...] = ()
 
 
 def container_edits(
@@ -48,7 +54,8 @@ def container_edits(
     vendors = vendors_of(means.vendors)
     host = HostFiles(inventory, means.sysroot, vendors, is_host=means.sysroot_is_host)
     confined = not (privileged or any(map(host.paravirtual, vendors)))
-    edits = ContainerEdits(**asdict(edits_for(grants, gpus, inventory, vendors, confined=confined)))
+    common = edits_for(grants, gpus, inventory, vendors, means.device_variables, confined=confined)
+    edits = ContainerEdits(**asdict(common))
     env = no_runtime_devices(possible_vendors(inventory, vendors)) | edits.env
     nodes = host.nic_nodes(edits.nics)
     edits = replace(edits, env=env, nodes=nodes, groups=owning_groups(nodes.values()))

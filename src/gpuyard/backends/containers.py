@@ -6,6 +6,7 @@ import msgspec
 
 from gpuyard.access.edits import RESERVED_VARIABLES, refuse_variables
 from gpuyard.access.injection import RUNTIME_VARIABLES
+from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.containers import Container, parse_restart
 from gpuyard.model.errors import InvalidField
 from gpuyard.model.parts import OWN_FOLDER, parse_ports
@@ -26,11 +27,23 @@ def full_name(image: str, default_registry: str | None) -> str:
     return image
 
 
+def other_runtime(workload: Workload) -> str | None:
+    """Return the runtime that it names, unless that is a GPU vendor's.
+
+    gpuyard decides itself whether a vendor's runtime gives the devices.
+    """
+    is_vendors = any(row.has_runtime(workload.runtime) for row in VENDORS.values())
+    return None if is_vendors else workload.runtime
+
+
+def needs_default_shm(workload: Workload) -> bool:
+    """Whether its /dev/shm would be an engine's 64 MiB, in which NCCL and DataLoaders fail."""
+    has_gpus = any(each.gpus and each.gpus.count != 0 for _, each, _ in workload.members())
+    return has_gpus and not (workload.shm_size or workload.host_ipc)
+
+
 def check_common(workload: Workload) -> None:
     _check_encoding(workload)
-    if workload.shm_size and workload.host_ipc:
-        problem = "has no effect with host IPC, which brings the host's /dev/shm"
-        raise InvalidField("shm_size", problem, "Keep one of the two.")
     for name in workload.sysctls:
         if workload.host_network if name.startswith("net.") else workload.host_ipc:
             raise InvalidField(f"sysctls.{name}", "would change the host", "Leave it out.")
@@ -64,6 +77,8 @@ def _faults(container: Container, role: Role, workload: Workload) -> Iterator[In
         yield InvalidField("group", "needs a user", "Give one too.")
     if workload.group and not (container.user or workload.user):
         yield InvalidField("user", "is needed, since the workload has a group", "Give one.")
+    if container.ports and workload.network == "none":
+        yield InvalidField("ports", "cannot be published without a network", "Leave them out.")
     for at, text in enumerate(container.ports if workload.host_network else ()):
         ports = parse_ports(text, "")
         if any(each.address or each.host_port not in (None, each.container_port) for each in ports):

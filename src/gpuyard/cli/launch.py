@@ -1,9 +1,11 @@
 """`run` and `apply`."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec.structs import replace
 
 from gpuyard.backends.local.plan import Caller
 from gpuyard.cli.common import (
@@ -17,10 +19,13 @@ from gpuyard.cli.common import (
     print_json,
     say,
 )
+from gpuyard.cli.docker_flags import with_positional_image
 from gpuyard.cli.run_flags import naming_flags, pairs, workload_of
 from gpuyard.model.containers import PULL_POLICIES, ImageChoice
+from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.requests import ISOLATION_CHOICES
+from gpuyard.model.workloads import KUBERNETES
 from gpuyard.placement.refusal import Refusal
 from gpuyard.placement.resolve import POLICIES
 from gpuyard.yard.finding import Placing, for_cluster
@@ -35,6 +40,8 @@ if TYPE_CHECKING:
 
 # A sweep prints one for each job, and a full host has a reason for each card.
 _LONGEST_REASON = 160
+# The fields of a plan that hold what the user wrote, and so may hold secrets.
+_USERS_PLAN_FIELDS = ("command", "env", "script", "containers")
 
 
 def _start_options(command: Command) -> Command:
@@ -66,9 +73,33 @@ def _start_options(command: Command) -> Command:
     return command
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Also read Docker's `--privileged=true`, and note whether `--` precedes the command."""
+        try:
+            rest = super().parse_args(ctx, list(args))
+        except click.BadOptionUsage as error:
+            flag = error.option_name
+            meanings = {f"{flag}=true": [flag], f"{flag}=false": []}
+            at = next((at for at, word in enumerate(args) if word in meanings), None)
+            if at is None:
+                raise
+            return self.parse_args(ctx, [*args[:at], *meanings[args[at]], *args[at + 1 :]])
+        options = args[: len(args) - len(ctx.params.get("command") or ())]
+        ctx.params["has_separator"] = options[-1:] == ["--"]
+        return rest
+
+
+class _Suggestions(click.Choice[str]):
+    """Choices that are only offered, as for completion. Any other value passes."""
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return value
+
+
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
 @click.option(
-    "--gpus", "count", default="1", metavar="N|all", help="Devices. Default 1; 0 hides all."
+    "--gpus", "count", metavar="N|all|device=0,1", help="Devices. Default 1; 0 hides all."
 )
 @click.option("--gpu-memory", "memory", metavar="8Gi|25%", help="A share of each device.")
 @click.option(
@@ -92,7 +123,8 @@ def _start_options(command: Command) -> Command:
     multiple=True,
     metavar="ID",
     shell_complete=complete_devices,
-    help="Choose only among these: index, UUID or its prefix, or PCI address. Repeats.",
+    help="Choose only among these: index, UUID or its prefix, or PCI address. "
+    "A /dev path gives a container that node. Repeats.",
 )
 @click.option(
     "--include-device",
@@ -121,7 +153,7 @@ def _start_options(command: Command) -> Command:
 @click.option(
     "-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass yours on."
 )
-@click.option("--env-file", multiple=True, metavar="FILE", help="The same, a line each.")
+@click.option("--env-file", multiple=True, metavar="FILE", help="The same, from a .env file.")
 @click.option("-w", "--workdir", type=click.Path(), metavar="FOLDER", help="Run in this folder.")
 @click.option("--rm", "remove", is_flag=True, help="Forget the workload when it ends.")
 @click.option("--grace", type=float, metavar="SECONDS", help="Time from SIGTERM to SIGKILL.")
@@ -132,9 +164,11 @@ def _start_options(command: Command) -> Command:
 @click.option("-i", "--interactive", is_flag=True, help="Pass stdin on.")
 @click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
 @click.option("-v", "--volume", multiple=True, metavar="SOURCE:PATH[:ro]", help="Mount it.")
+@click.option("--mount", multiple=True, metavar="type=bind,src=..,dst=..", help="The same.")
+@click.option("--tmpfs", multiple=True, metavar="PATH[:size=1g]", help="Mount memory.")
 @click.option("-p", "--publish", multiple=True, metavar="[IP:]HOST:PORT", help="Publish a port.")
 @click.option("--restart", default="no", metavar="always|on-failure[:N]", help="When to restart.")
-@click.option("--shm-size", metavar="SIZE", help="Of /dev/shm.")
+@click.option("--shm-size", metavar="SIZE", help="Of /dev/shm. With GPUs, large by default.")
 @click.option("--cpus", metavar="N", help="At most this many CPUs' time.")
 @click.option("-m", "--memory", "memory_limit", metavar="SIZE", help="At most this much RAM.")
 @click.option("-u", "--user", metavar="USER[:GROUP]", help="Run as this user.")
@@ -144,19 +178,38 @@ def _start_options(command: Command) -> Command:
 @click.option("--cap-drop", multiple=True, metavar="NAME", help="Drop a capability.")
 @click.option("--privileged", is_flag=True, help="All capabilities and all device nodes.")
 @click.option("--sysctl", multiple=True, metavar="NAME=VALUE", help="A kernel setting.")
-@click.option("--network", "--net", type=click.Choice(["host"]), help="Share the host's.")
-@click.option("--ipc", type=click.Choice(["host"]), help="Share the host's.")
+@click.option("--security-opt", multiple=True, metavar="OPTION", help="As seccomp=unconfined.")
+@click.option("--init", is_flag=True, help="A first process that reaps and passes signals on.")
+@click.option("--runtime", metavar="NAME", help="An OCI runtime. A GPU vendor's is not needed.")
+@click.option(
+    "--network",
+    "--net",
+    type=_Suggestions(["host", "bridge", "none"]),
+    metavar="host|none|NAME",
+    help="The host's, none, or one of the engine's.",
+)
+@click.option(
+    "--ipc", type=click.Choice(["host", "private"]), help="Share the host's, and its /dev/shm."
+)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 @click.pass_obj
 def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags: Any) -> int:
     """Run a command or a container on GPUs that have room, waiting for them if need be.
 
-    Without --gpu-memory and --gpu-compute, it gets whole devices.
+    Without --gpu-memory and --gpu-compute, it gets whole devices. What follows `docker run`
+    can be pasted: OPTIONS IMAGE ARGUMENTS.
     """
+    if not flags["has_separator"]:
+        flags = with_positional_image(flags, on=options.on)
     if not flags["command"] and not flags["image"]:
         raise InvalidInput("no command is given", "Put it after --, as in: run -- python train.py")
-    with naming_flags():
-        workload = workload_of(flags)
+
+    def look() -> Inventory | None:
+        is_for_cluster = (options.on or options.settings().engine) == KUBERNETES
+        return None if is_for_cluster else options.site().look()
+
+    with naming_flags(flags):
+        workload = workload_of(flags, look)
         site, caller = options.reconciled_site(), _caller()
         streams = {"stdin": flags["interactive"], "tty": flags["tty"]}
         if launch := for_cluster(
@@ -186,7 +239,7 @@ def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags
 
         with PullProgress() as report:
             submission = fetch_images(site, submission, no_wait=no_wait, report=report)
-    with naming_flags():
+    with naming_flags(flags):
         return _start(site, submission, no_wait=no_wait)
 
 
@@ -263,8 +316,7 @@ def _in_cluster(
 ) -> int:
     _tell_of(launch.images)
     if dry_run:
-        print_json({"apiVersion": "v1", "kind": "List", "items": launch.manifests})
-        return 0
+        return _print_manifests(launch.manifests)
     job, is_new = launch.start(site, no_wait=no_wait, tell=say)
     if detach:
         click.echo(job.name)
@@ -280,13 +332,37 @@ def _caller() -> Caller:
     """With the environment that the shell gave us: under the C locale Python edits its own."""
     with open("/proc/self/environ", "rb") as file:
         pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
-        return Caller.current({name: value for name, equals, value in pairs if name and equals})
+        env = {name: value for name, equals, value in pairs if equals and name in os.environ}
+    # glibc cuts this one apart in place, and gives the program a whole copy.
+    if "GLIBC_TUNABLES" in env:
+        env["GLIBC_TUNABLES"] = os.environ["GLIBC_TUNABLES"]
+    return Caller.current(env)
 
 
 def _print_plan(site: Site, submission: Submission, *, no_wait: bool, replacing: bool) -> int:
+    from gpuyard.model.secrets import masked
     from gpuyard.yard.dry_run import dry_run
 
-    print_json(dry_run(site, submission, no_wait=no_wait, replacing=replacing))
+    plan = dry_run(site, submission, no_wait=no_wait, replacing=replacing)
+    hidden = {field: masked(getattr(plan, field)) for field in _USERS_PLAN_FIELDS}
+    print_json(replace(plan, **hidden))
+    return 0
+
+
+def _print_manifests(manifests: list[dict[str, Any]]) -> int:
+    """Mask them only on a terminal: kubectl would apply a masked value without complaint."""
+    from gpuyard.model.secrets import MASK, masked
+
+    hidden = [
+        each | {"data": dict.fromkeys(each["data"], MASK)}
+        if each["kind"] == "Secret"
+        else each | {key: masked(each[key]) for key in ("spec", "data") if key in each}
+        for each in manifests
+    ]
+    is_shown = sys.stdout.isatty()
+    if is_shown:
+        say("secrets are masked on a terminal, but not in a pipe or a file")
+    print_json({"apiVersion": "v1", "kind": "List", "items": hidden if is_shown else manifests})
     return 0
 
 

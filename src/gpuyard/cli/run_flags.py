@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from gpuyard.cli.device_flags import Look, gpu_request
+from gpuyard.cli.docker_flags import binary_size, long_mount, tmpfs_mount, volume_mount
 from gpuyard.model.containers import Container
 from gpuyard.model.errors import InvalidField, InvalidInput, quote
 from gpuyard.model.parts import Mount
@@ -19,7 +21,8 @@ _FLAG_OF_FIELD = {
     "gpus.devices": "--device",
     "gpus.include": "--include-device",
     "working_dir": "--workdir",
-    "mounts": "--volume",
+    "device_nodes": "--device",
+    "security_options": "--security-opt",
     "ports": "--publish",
     "grace_seconds": "--grace",
     "labels": "--label",
@@ -32,10 +35,14 @@ _FLAG_OF_FIELD = {
     "args": "the command",
     "command": "the command",
 }
+# gpuyard adds the groups that own the granted nodes by number, and an image may lack these names.
+_GPU_GROUPS = ("video", "render")
+_DEFAULT_NETWORKS = (None, "host", "bridge", "default")
 
 
 @contextmanager
-def naming_flags() -> Iterator[None]:
+def naming_flags(flags: dict[str, Any] | None = None) -> Iterator[None]:
+    """Name a mistake by its flag. `flags` tell which one a mount came from."""
     try:
         yield
     except InvalidField as error:
@@ -43,6 +50,8 @@ def naming_flags() -> Iterator[None]:
         if field in ("home", "sysroot"):
             raise InvalidInput(f"the setting {error.cause}", error.remedy) from None
         flag = _FLAG_OF_FIELD.get(field, f"--{field.removeprefix('gpus.').replace('_', '-')}")
+        if field == "mounts" and flags:
+            flag = " or ".join(f"--{name}" for name in ("volume", "mount", "tmpfs") if flags[name])
         raise InvalidInput(f"{flag}: {error.problem}", error.remedy) from None
 
 
@@ -53,8 +62,8 @@ def number(text: str | None) -> Any:
 
 def _refuse_lookalike_count(text: str) -> None:
     """Other tools take a list of devices or a fraction here."""
-    if match := re.fullmatch(r'"?device=([\w:.,-]+)"?|([0-9]+(?:,[0-9]+)+)', text):
-        ids = (match[1] or match[2]).split(",")
+    if re.fullmatch(r"[0-9]+(,[0-9]+)+", text):
+        ids = text.split(",")
         remedy = f"Write: --gpus {len(ids)} {' '.join(f'--device {each}' for each in ids)}"
     elif re.fullmatch(r"0?\.[0-9]+", text) and float(text):
         remedy = f"For a part of one, write: --gpu-memory {float(text) * 100:g}%"
@@ -89,41 +98,30 @@ def environment(assignments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     return given, [name for name in assigned if is_bare[name]]
 
 
-def _env_file(path: str) -> list[str]:
-    """As Docker reads one: quotes are part of the value."""
-    from gpuyard.inputs.text import read_file
+def _env_files(paths: Sequence[str]) -> Iterator[str]:
+    for path in paths:
+        from gpuyard.inputs.env_file import read_env_file
 
-    lines = (line.lstrip() for line in re.split(r"\r?\n", read_file(path)))
-    return [line for line in lines if line and not line.startswith("#")]
-
-
-def _mount(text: str, at: int) -> Mount:
-    """Docker's notation: a source that is no path names a volume that the engine keeps."""
-    source, path, *modes = text.split(":") if ":" in text else ("", text)
-    options = set(",".join(modes).split(",")) - {""}
-    if len(modes) > 1 or options - {"ro", "rw", "z", "Z"}:
-        raise InvalidField("mounts", f"{quote(text)} is no mount", "Write SOURCE:PATH[:ro].")
-    is_path = source.startswith((".", "~")) or "/" in source
-    try:
-        return Mount(
-            path=path,
-            volume=None if source else f"volume-{at}",
-            host_path=source if is_path else None,
-            engine_volume=None if is_path else source or None,
-            read_only="ro" in options,
-            relabel=bool(options & {"z", "Z"}),
-        )
-    except InvalidField as error:
-        raise error.under("mounts") from None
+        for name, value in read_env_file(path).items():
+            yield name if value is None else f"{name}={value}"
 
 
-def workload_of(flags: dict[str, Any]) -> Workload:
+def _mounts(flags: dict[str, Any]) -> list[Mount]:
+    return [
+        *(volume_mount(text, at) for at, text in enumerate(flags["volume"])),
+        *(long_mount(text, at) for at, text in enumerate(flags["mount"])),
+        *map(tmpfs_mount, flags["tmpfs"]),
+    ]
+
+
+def workload_of(flags: dict[str, Any], look: Look) -> Workload:
     if flags["memory_limit"] and not flags["image"]:
         remedy = "For GPU memory, write --gpu-memory. Otherwise name an --image."
         raise InvalidField("memory", "limits a container's RAM, and there is no image", remedy)
-    env, passed = environment(
-        [*(x for p in flags["env_file"] for x in _env_file(p)), *flags["env"]]
-    )
+    env, passed = environment([*_env_files(flags["env_file"]), *flags["env"]])
+    request, env = gpu_request(flags, env, look)
+    gpus = _gpus(flags | request)
+    needless_groups = _GPU_GROUPS if flags["image"] and gpus.count != 0 else ()
     entrypoint = [flags["entrypoint"]] if flags["entrypoint"] else []
     # As with `docker run`, the words follow the image's entrypoint.
     follows = bool(entrypoint or (flags["image"] and flags["entrypoint"] is None))
@@ -135,20 +133,23 @@ def workload_of(flags: dict[str, Any]) -> Workload:
         working_dir=flags["workdir"],
         env=env,
         pass_env=passed,
-        gpus=_gpus(flags),
+        gpus=gpus,
         pull=flags["pull"],
-        mounts=[_mount(text, at) for at, text in enumerate(flags["volume"])],
+        mounts=_mounts(flags),
         ports=flags["publish"],
         cpus=flags["cpus"],
-        memory=flags["memory_limit"],
+        memory=binary_size(flags["memory_limit"]),
         ulimits=pairs(flags["ulimit"], "ulimits"),
         user=user or None,
         group=group or None,
-        extra_groups=flags["group_add"],
+        extra_groups=[name for name in flags["group_add"] if name not in needless_groups],
         read_only_root=flags["read_only"],
         cap_add=flags["cap_add"],
         cap_drop=flags["cap_drop"],
         privileged=flags["privileged"],
+        device_nodes=[each for each in flags["devices"] if each.startswith("/")],
+        security_options=flags["security_opt"],
+        init=flags["init"],
     )
     return Workload(
         name=flags["name"],
@@ -159,8 +160,10 @@ def workload_of(flags: dict[str, Any]) -> Workload:
         grace_seconds=flags["grace"],
         time_limit=flags["time_limit"],
         restart=flags["restart"],
-        shm_size=flags["shm_size"],
+        shm_size=binary_size(flags["shm_size"]),
         host_network=flags["network"] == "host",
+        network=None if flags["network"] in _DEFAULT_NETWORKS else flags["network"],
+        runtime=flags["runtime"],
         host_ipc=flags["ipc"] == "host",
         sysctls=pairs(flags["sysctl"], "sysctls"),
     )

@@ -8,7 +8,16 @@ from msgspec.structs import force_setattr
 
 from gpuyard.model import checks
 from gpuyard.model.errors import InvalidField, quote
-from gpuyard.model.parts import Check, File, Mount, parse_millicores, parse_ports, parse_ulimit
+from gpuyard.model.parts import (
+    Check,
+    File,
+    Mount,
+    parse_device_node,
+    parse_millicores,
+    parse_ports,
+    parse_security_option,
+    parse_ulimit,
+)
 from gpuyard.model.requests import Gpus
 from gpuyard.model.units import parse_bytes
 
@@ -33,6 +42,10 @@ class ImageChoice(Struct, frozen=True, kw_only=True):
     image: str
     reason: str = ""
     warnings: tuple[str, ...] = ()
+
+
+def is_image_name(text: str) -> bool:
+    return bool(re.fullmatch(_IMAGE, text, re.ASCII))
 
 
 def parse_restart(text: object) -> tuple[str, int]:
@@ -90,6 +103,9 @@ class Container(Struct, frozen=True, kw_only=True):
     restart: str | None = None
     sidecar: bool = False
     cluster_resources: Mapping[str, str] = {}
+    device_nodes: Sequence[str] = ()
+    security_options: Sequence[str] = ()
+    init: bool = False
 
     def __post_init__(self) -> None:
         checks.check_name(self.name)
@@ -98,7 +114,7 @@ class Container(Struct, frozen=True, kw_only=True):
         for field in ("image", "script", "working_dir", "cpus", "memory"):
             if (value := getattr(self, field)) is not None:
                 force_setattr(self, field, checks.as_text(value, field, numbers=field == "cpus"))
-        for field in ("read_only_root", "privileged", "sidecar"):
+        for field in ("read_only_root", "privileged", "sidecar", "init"):
             checks.check_flag(getattr(self, field), field)
         for field, kind in (("gpus", Gpus), ("readiness", Check), ("liveness", Check)):
             if (value := getattr(self, field)) is not None:
@@ -108,10 +124,11 @@ class Container(Struct, frozen=True, kw_only=True):
         self._check_program()
         self._check_paths()
         self._check_limits()
+        self._check_access()
         self._check_cluster_resources()
 
     def _check_program(self) -> None:
-        if self.image is not None and not re.fullmatch(_IMAGE, self.image, re.ASCII):
+        if self.image is not None and not is_image_name(self.image):
             raise InvalidField(
                 "image", f"{quote(self.image)} is not an image", "Write name:tag, in lower case."
             )
@@ -147,6 +164,13 @@ class Container(Struct, frozen=True, kw_only=True):
             for name in getattr(self, field):
                 if not re.fullmatch(r"[A-Za-z_]+", name):
                     raise InvalidField(field, f"{quote(name)} is no capability", "Write IPC_LOCK.")
+
+    def _check_access(self) -> None:
+        parsers = {"device_nodes": parse_device_node, "security_options": parse_security_option}
+        for field, parse in parsers.items():
+            force_setattr(self, field, checks.as_words(getattr(self, field), field))
+            for at, text in enumerate(getattr(self, field)):
+                parse(text, f"{field}[{at}]")
 
     def _check_cluster_resources(self) -> None:
         given = checks.as_mapping(self.cluster_resources, "cluster_resources", numbers=True)

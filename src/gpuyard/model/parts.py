@@ -1,4 +1,4 @@
-"""The parts of a container: mounts, inline files, ports, limits and health checks."""
+"""The parts of a container: mounts, inline files, device nodes, ports, limits and checks."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from msgspec.structs import force_setattr
 
 from gpuyard.model import checks
 from gpuyard.model.errors import InvalidField, quote
+from gpuyard.model.units import parse_bytes
 
 # Where gpuyard puts its own files in a container.
 OWN_FOLDER = "/.gpuyard"
@@ -33,7 +34,7 @@ def container_path(value: object, field: str) -> str:
 
 
 class Mount(Struct, frozen=True, kw_only=True):
-    """A scratch `volume`, a `host_path`, or an `engine_volume`, which outlives the workload."""
+    """A scratch `volume`, a `host_path`, a `tmpfs`, or an `engine_volume`, which is kept."""
 
     path: str
     volume: str | None = None
@@ -42,22 +43,33 @@ class Mount(Struct, frozen=True, kw_only=True):
     subpath: str | None = None
     read_only: bool = False
     relabel: bool = False
+    create: bool = False
+    tmpfs: bool = False
+    size: str | None = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "path", container_path(self.path, "path"))
-        sources = [f for f in ("volume", "host_path", "engine_volume") if getattr(self, f)]
+        for field in ("read_only", "relabel", "create", "tmpfs"):
+            checks.check_flag(getattr(self, field), field)
+        sources = [f for f in ("volume", "host_path", "engine_volume", "tmpfs") if getattr(self, f)]
         if len(sources) != 1:
             raise InvalidField(
                 sources[-1] if sources else "volume",
                 "a mount needs exactly one source",
-                "Give one of volume, host_path and engine_volume.",
+                "Give one of volume, host_path, engine_volume and tmpfs.",
             )
         if self.host_path:
             force_setattr(self, "host_path", checks.as_text(self.host_path, "host_path"))
-        else:
+        elif not self.tmpfs:
             checks.check_name(self.volume or self.engine_volume, sources[0])
-        for field in ("read_only", "relabel"):
-            checks.check_flag(getattr(self, field), field)
+        if self.create and not self.host_path:
+            raise InvalidField("create", "is for a host_path", "Leave it out.")
+        if self.size is not None:
+            parse_bytes(checks.as_text(self.size, "size"), "size")
+            if not self.tmpfs:
+                raise InvalidField("size", "is for a tmpfs", "Leave it out.")
+        if self.tmpfs and self.subpath:
+            raise InvalidField("subpath", "a tmpfs starts empty", "Leave it out.")
         if self.subpath is not None:
             text = checks.as_text(self.subpath, "subpath")
             parts = [part for part in text.split("/") if part not in ("", ".")]
@@ -80,6 +92,37 @@ class File(Struct, frozen=True, kw_only=True):
             raise InvalidField(
                 "mode", f"{quote(self.mode)} is not a mode", "Write text like '755'."
             )
+
+
+class DeviceNode(Struct, frozen=True, kw_only=True):
+    """A host's device node, or a folder of them, and its place in a container."""
+
+    host_path: str
+    path: str
+    permissions: str
+
+
+def parse_device_node(text: str, field: str) -> DeviceNode:
+    """Docker's notation: `HOST_PATH[:PATH][:PERMISSIONS]`."""
+    match = re.fullmatch(r"(/[^:]*)(?::(/[^:]*))?(?::([rwm]{1,3}))?", text)
+    if not match:
+        raise InvalidField(field, f"{quote(text)} is no device node", "Write /dev/fuse.")
+    return DeviceNode(
+        host_path=container_path(match[1], field),
+        path=container_path(match[2] or match[1], field),
+        permissions=match[3] or "rwm",
+    )
+
+
+def parse_security_option(text: str, field: str) -> tuple[str, str]:
+    """Return the name and value of one of Docker's, which may have `:` in place of `=`."""
+    match = re.fullmatch(
+        r"(seccomp|apparmor|label)[=:](.+)|(no-new-privileges)(?:[=:](true|false))?", text, re.S
+    )
+    if not match:
+        remedy = "Use seccomp=, apparmor=, label= or no-new-privileges."
+        raise InvalidField(field, f"{quote(text)} is not supported", remedy)
+    return match[1] or match[3], match[2] or match[4] or "true"
 
 
 class Port(Struct, frozen=True, kw_only=True):

@@ -41,10 +41,12 @@ class Workload(Struct, frozen=True, kw_only=True):
     user: str | None = None
     group: str | None = None
     extra_groups: Sequence[str] = ()
+    network: str | None = None
+    runtime: str | None = None
 
     def __post_init__(self) -> None:
         checks.check_integer(self.version, "version", 1, WORKLOAD_FILE_VERSION)
-        for field in ("name", "namespace"):
+        for field in ("name", "namespace", "network", "runtime"):
             if (name := getattr(self, field)) is not None:
                 checks.check_name(name, field)
         checks.check_integer(self.priority, "priority", -PRIORITY_LIMIT, PRIORITY_LIMIT)
@@ -59,6 +61,8 @@ class Workload(Struct, frozen=True, kw_only=True):
             parse_bytes(checks.as_text(self.shm_size, "shm_size"), "shm_size")
         for field in ("host_network", "host_ipc", "share_pid"):
             checks.check_flag(getattr(self, field), field)
+        if self.network == "host" or (self.network and self.host_network):
+            raise InvalidField("network", "the host's is host_network", "Give only that.")
         for field in ("labels", "annotations", "sysctls"):
             mapping = checks.as_mapping(getattr(self, field), field, LABEL_KEY, numbers=True)
             force_setattr(self, field, mapping)

@@ -24,6 +24,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     keep_groups_annotation: str | None = None
     ignored_when_rootless: tuple[str, ...] = ()
     log_files: int = 1
+    # It takes a seccomp profile's content, and not its path.
+    takes_seccomp_content: bool = False
     # Undoes its defaults that would change a workload's meaning.
     host_config: dict[str, int] = {}
 
@@ -34,6 +36,7 @@ DIALECTS = {
         address_variable="DOCKER_HOST",
         sockets=("/var/run/docker.sock", "{runtime}/docker.sock"),
         log_files=4,
+        takes_seccomp_content=True,
     ),
     "podman": Dialect(
         title="Podman",

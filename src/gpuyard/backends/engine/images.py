@@ -72,8 +72,8 @@ def pull(
         with closing(stream):
             lines = JsonLines()
             for event in (each for chunk in stream for each in lines.feed(chunk)):
-                if "error" in event:
-                    raise EngineError(" ".join(str(event["error"]).split()), status=500)
+                if failure := (event.get("errorDetail") or {}).get("message") or event.get("error"):
+                    raise EngineError(" ".join(str(failure).split()), status=500)
                 detail, layer = event.get("progressDetail") or {}, event.get("id", "")
                 if event.get("status") == "Downloading":
                     layers[layer] = detail.get("current", 0), detail.get("total", 0)

@@ -10,7 +10,7 @@ from gpuyard.access.edits import Edits
 from gpuyard.access.injection import NO_RUNTIME_DEVICES, ContainerEdits, Means
 from gpuyard.access.loader_cache import CACHE_PATH, CacheUpdate
 from gpuyard.access.shares import Share, with_libraries
-from gpuyard.backends.containers import SCRIPT_PATH
+from gpuyard.backends.containers import SCRIPT_PATH, other_runtime
 from gpuyard.backends.engine import volume
 from gpuyard.backends.engine.deployment import (
     ANCHOR,
@@ -24,7 +24,7 @@ from gpuyard.backends.engine.deployment import (
 from gpuyard.backends.engine.discovery import Engine
 from gpuyard.model.containers import Container, parse_restart
 from gpuyard.model.names import OWN_LABEL_PREFIX, split
-from gpuyard.model.parts import parse_millicores, parse_ports, parse_ulimit
+from gpuyard.model.parts import parse_millicores, parse_ports, parse_security_option, parse_ulimit
 from gpuyard.model.requests import Role
 from gpuyard.model.units import format_ranges, parse_bytes
 from gpuyard.model.workloads import Workload
@@ -35,6 +35,7 @@ Json = dict[str, Any]
 _POLICIES = {"no": "no", "on-failure": "on-failure", "always": "unless-stopped"}
 # Any other was an administrator's choice, and is left alone.
 _FILE_LOG_DRIVERS = ("", "none", "json-file", "k8s-file")
+_TMPFS_OPTIONS = "exec,mode=1777"
 
 
 class Target(Struct, frozen=True, kw_only=True):
@@ -44,6 +45,8 @@ class Target(Struct, frozen=True, kw_only=True):
     means: Means
     bind_address: str = ""
     log_bytes: int
+    # Of /dev/shm, where the workload gives no size. 0 leaves it to the engine.
+    default_shm_bytes: int = 0
     stdin: bool = False
     tty: bool = False
     # What workloads take from gpuyard's own container, as `yard.mirroring` stores it.
@@ -182,7 +185,7 @@ def _member(
 
 
 def _variables(container: Container, edits: Edits) -> dict[str, str]:
-    env = edits.env | dict(container.env)
+    env = edits.env_with(container.env)
     return env | with_libraries(
         env, edits.share.variables(in_container=True) if edits.share else {}
     )
@@ -210,6 +213,7 @@ def _common(member: Member, workload: Workload, who: Identity, target: Target) -
                 "Name": _POLICIES[member.restart],
                 "MaximumRetryCount": member.most_restarts,
             },
+            "Runtime": other_runtime(workload),
             "LogConfig": keeps_files and {"Type": "json-file", "Config": rotation},
             **target.engine.dialect.host_config,
         },
@@ -219,7 +223,7 @@ def _common(member: Member, workload: Workload, who: Identity, target: Target) -
 def _process(container: Container, member: Member, workload: Workload, target: Target) -> Json:
     account = container.user or workload.user, container.group or workload.group
     has_stdin = target.stdin and container is workload.main
-    mounts_tmp = any(mount.path == "/tmp" for mount in container.mounts)
+    options = (parse_security_option(text, "") for text in container.security_options)
     return {
         "Entrypoint": list(container.program(SCRIPT_PATH)),
         "Cmd": list(container.args),
@@ -230,12 +234,26 @@ def _process(container: Container, member: Member, workload: Workload, target: T
         "HostConfig": {
             "GroupAdd": [*workload.extra_groups, *container.extra_groups],
             "ReadonlyRootfs": container.read_only_root,
-            "Tmpfs": container.read_only_root and not mounts_tmp and {"/tmp": "exec,mode=1777"},
+            "Tmpfs": _tmpfs(container),
+            "Init": container.init,
+            "SecurityOpt": [f"{name}={value}" for name, value in options],
             "CapAdd": [name.upper() for name in container.cap_add],
             "CapDrop": [name.upper() for name in container.cap_drop],
             "Privileged": container.privileged,
         },
     }
+
+
+def _tmpfs(container: Container) -> dict[str, str]:
+    """Return each one's mount options. /tmp stays writable under a read-only root."""
+    found = {}
+    if container.read_only_root and all(mount.path != "/tmp" for mount in container.mounts):
+        found["/tmp"] = _TMPFS_OPTIONS
+    for mount in (each for each in container.mounts if each.tmpfs):
+        size = mount.size and f"size={parse_bytes(mount.size, 'size')}"
+        options = _TMPFS_OPTIONS, size, "ro" if mount.read_only else None
+        found[mount.path] = ",".join(filter(None, options))
+    return found
 
 
 def _limits(container: Container) -> Json:
@@ -261,22 +279,28 @@ def _from_volume(bind: volume.Bind) -> Json:
 
 def _mounts(container: Container, workload: Workload) -> Json:
     mounts = {bind.path: _from_volume(bind) for bind in volume.binds_of(container, workload)}
-    relabelled = []
-    for mount in (each for each in container.mounts if not each.volume):
+    binds = []
+    for mount in (each for each in container.mounts if not (each.volume or each.tmpfs)):
         source = "/".join(filter(None, [mount.host_path, mount.subpath]))
-        if mount.relabel:
-            relabelled.append(f"{source}:{mount.path}:z{',ro' * mount.read_only}")
+        if mount.relabel or mount.create:  # Only this older form can ask for either.
+            options = "z," * mount.relabel + ("ro" if mount.read_only else "rw")
+            binds.append(f"{source}:{mount.path}:{options}")
             continue
         mounts[mount.path] = _bind(source, mount.path, mount.read_only)
         if mount.engine_volume:
             mounts[mount.path] |= {"Type": "volume", "Source": mount.engine_volume}
-    return {"HostConfig": {"Mounts": list(mounts.values()), "Binds": relabelled}}
+    return {"HostConfig": {"Mounts": list(mounts.values()), "Binds": binds}}
 
 
-def _devices(edits: Edits, engine: Engine) -> Json:
+def _devices(edits: ContainerEdits, engine: Engine) -> Json:
     nodes = [
         {"PathOnHost": source, "PathInContainer": path, "CgroupPermissions": "rw"}
         for path, source in edits.nodes.items()
+    ]
+    nodes += [
+        {"PathOnHost": x.host_path, "PathInContainer": x.path, "CgroupPermissions": x.permissions}
+        for x in edits.extra_nodes
+        if x.path not in edits.nodes
     ]
     names = list(edits.cdi_devices)
     read_only, writable = edits.share.mounts() if edits.share else ({}, {})
@@ -328,14 +352,21 @@ def _namespaces(workload: Workload, who: Identity, target: Target) -> Json:
                     "HostPort": str(port.host_port or ""),
                 }
             )
+    name, network = split(who.name)[1], workload.network
+    shm_bytes = target.default_shm_bytes
+    if workload.shm_size:
+        shm_bytes = parse_bytes(workload.shm_size, "shm_size")
+    # The container's own name has a suffix, and its neighbours will ask for the workload's.
+    endpoints = {} if network in (None, "none") else {network: {"Aliases": [name]}}
     return {
-        "Hostname": not workload.host_network and split(who.name)[1],
+        "Hostname": not workload.host_network and name,
+        "NetworkingConfig": endpoints and {"EndpointsConfig": endpoints},
         "ExposedPorts": {key: {} for key in bindings},
         "HostConfig": {
             "PortBindings": bindings,
-            "NetworkMode": workload.host_network and "host",
+            "NetworkMode": "host" if workload.host_network else network,
             "IpcMode": workload.host_ipc and "host",
-            "ShmSize": workload.shm_size and parse_bytes(workload.shm_size, "shm_size"),
+            "ShmSize": None if workload.host_ipc else shm_bytes or None,
             "Sysctls": dict(workload.sysctls),
         },
     }

@@ -3,16 +3,19 @@
 import os
 from collections.abc import Iterator
 
-from gpuyard.backends.containers import check_common
+from gpuyard.backends.containers import check_common, other_runtime
 from gpuyard.backends.engine.discovery import Engine
 from gpuyard.model.containers import Container
-from gpuyard.model.errors import InvalidField, quote
+from gpuyard.model.errors import InvalidField, quote, suggest
 from gpuyard.model.parts import parse_millicores
 from gpuyard.model.workloads import Workload
 
 
 def check(workload: Workload, engine: Engine, *, sees_host_paths: bool = True) -> None:
     check_common(workload)
+    if (runtime := other_runtime(workload)) and runtime not in engine.runtimes:
+        problem = f"{engine.dialect.title} has no runtime {quote(runtime)}"
+        raise InvalidField("runtime", problem, suggest(runtime, engine.runtimes))
     for field, container, _ in workload.members():
         for error in _faults(container, workload, engine):
             raise error.under(field)
@@ -45,7 +48,7 @@ def _mount_faults(container: Container, engine: Engine, title: str) -> Iterator[
             yield InvalidField(f"files[{at}].path", f"{title} cannot mount it", "Rename it.")
     for at, mount in enumerate(container.mounts):
         field, source = f"mounts[{at}]", os.path.join(mount.host_path or "", mount.subpath or "")
-        unsafe = ":" if mount.relabel else engine.dialect.unsafe_in_mounts
+        unsafe = ":" if mount.relabel or mount.create else engine.dialect.unsafe_in_mounts
         for character in set(unsafe) & set(mount.path + (source if mount.host_path else "")):
             problem = f"{title} cannot mount a path with {quote(character)} in it"
             yield InvalidField(field, problem, "Mount it through a symbolic link.")
@@ -59,7 +62,7 @@ def _mount_faults(container: Container, engine: Engine, title: str) -> Iterator[
 def _missing_paths(container: Container) -> Iterator[InvalidField]:
     for at, mount in enumerate(container.mounts):
         source = os.path.join(mount.host_path or "", mount.subpath or "")
-        if mount.host_path and _is_missing(source.rstrip("/") or "/"):
+        if mount.host_path and not mount.create and _is_missing(source.rstrip("/") or "/"):
             problem = f"{quote(source)} does not exist"
             yield InvalidField(f"mounts[{at}].host_path", problem, "Create it.")
 

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.access.injection import NO_RUNTIME_DEVICES
-from gpuyard.backends.containers import SCRIPT_PATH
+from gpuyard.backends.containers import SCRIPT_PATH, needs_default_shm, other_runtime
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.asking import Asked, request_of
 from gpuyard.backends.kubernetes.naming import (
@@ -22,6 +22,7 @@ from gpuyard.backends.kubernetes.naming import (
     dns_label,
 )
 from gpuyard.backends.kubernetes.refusals import LOOPBACK
+from gpuyard.backends.kubernetes.security import security_context
 from gpuyard.model.containers import Container, parse_restart
 from gpuyard.model.errors import InvalidField
 from gpuyard.model.parts import Check, File, Port, parse_millicores, parse_ports
@@ -57,6 +58,8 @@ class Setting(Struct, frozen=True, kw_only=True):
     service_type: str = "ClusterIP"
     # A registry, a user and a password.
     login: tuple[str, str, str] | None = None
+    # The pod will get a /dev/shm from gpuyard's own.
+    inherits_shm: bool = False
     stdin: bool = False
     tty: bool = False
 
@@ -89,6 +92,9 @@ class _Builder:
         self.dependents: dict[tuple[str, str], Json] = {}
         self.ports: list[Port] = []
         self.file_group: int | None = None
+        self._has_shm_volume = bool(workload.shm_size and not workload.host_ipc) or (
+            needs_default_shm(workload) and not setting.inherits_shm
+        )
 
     def dependent(self, kind: str, suffix: str, **body: object) -> str:
         name = dns_label(f"{self.name}-{suffix}") if suffix else self.name
@@ -136,7 +142,8 @@ class _Builder:
                 capabilities=_given(
                     add=_capabilities(container.cap_add), drop=_capabilities(container.cap_drop)
                 ),
-            ),
+            )
+            | security_context(container),
             startupProbe=ready
             and eager
             and _probe(ready) | eager | {"failureThreshold": _FOR_EVER},
@@ -187,6 +194,8 @@ class _Builder:
             if mount.host_path:
                 path, subpath = "/".join(filter(None, [mount.host_path, subpath])), None
                 name = self._volume(f"host-{own}-{at}", hostPath={"path": path})
+            elif mount.tmpfs:
+                name = self._volume(f"tmpfs-{own}-{at}", emptyDir=_in_memory(mount.size))
             elif mount.volume:
                 name = self._volume(f"scratch-{mount.volume}", emptyDir={})
             else:
@@ -198,8 +207,8 @@ class _Builder:
         taken = {mount.path for mount in container.mounts}
         if container.read_only_root and "/tmp" not in taken:
             yield {"name": self._volume(f"tmp-{own}", emptyDir={}), "mountPath": "/tmp"}
-        if (shm_size := self._workload.shm_size) and "/dev/shm" not in taken:
-            memory = {"medium": "Memory", "sizeLimit": str(parse_bytes(shm_size, "shm_size"))}
+        if self._has_shm_volume and "/dev/shm" not in taken:
+            memory = _in_memory(self._workload.shm_size)
             yield {"name": self._volume("shm", emptyDir=memory), "mountPath": "/dev/shm"}
         yield from self._files(container)
 
@@ -223,6 +232,19 @@ class _Builder:
         user = _number(container.user or self._workload.user)
         if user and any(map(_is_private, container.files)):
             self.file_group = _number(container.group or self._workload.group) or user
+
+
+def _in_memory(size: str | None) -> Json:
+    """Without a size, the kubelet allows the pod's memory limit, or else the node's memory."""
+    return _given(medium="Memory", sizeLimit=size and str(parse_bytes(size, "size")))
+
+
+def _runtime_class(workload: Workload, common: Asked) -> str | None:
+    name = other_runtime(workload)
+    if name and common.runtime_class not in (None, name):
+        problem = f"its GPUs need the RuntimeClass {common.runtime_class}"
+        raise InvalidField("runtime", problem, "Leave it out.")
+    return name or common.runtime_class
 
 
 def _is_private(file: File) -> bool:
@@ -356,7 +378,8 @@ def plan(workload: Workload, setting: Setting) -> list[Json]:
         hostNetwork=workload.host_network,
         dnsPolicy=workload.host_network and "ClusterFirstWithHostNet",
         hostIPC=workload.host_ipc,
-        shareProcessNamespace=workload.share_pid,
+        # The sandbox is then the first process, and reaps orphans as an init does.
+        shareProcessNamespace=workload.share_pid or main.init,
         securityContext=_given(
             runAsUser=_number(workload.user),
             runAsGroup=_number(workload.group),
@@ -372,7 +395,7 @@ def plan(workload: Workload, setting: Setting) -> list[Json]:
             for kind, name in builder.dependents
             if kind == "ResourceClaim"
         ],
-        runtimeClassName=common.runtime_class,
+        runtimeClassName=_runtime_class(workload, common),
         **_placing(labels, setting, common),
     )
     ports, described = (

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+from gpuyard.access.extra_nodes import is_gpu_node
 from gpuyard.backends.containers import check_common
+from gpuyard.backends.kubernetes.security import security_context
+from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.containers import Container, parse_restart
 from gpuyard.model.errors import InvalidField, quote
-from gpuyard.model.parts import parse_ports
+from gpuyard.model.parts import parse_device_node, parse_ports
 from gpuyard.model.requests import Role
 from gpuyard.model.workloads import Workload
 
@@ -19,6 +22,8 @@ def check(workload: Workload) -> None:
         raise InvalidField("priority", "a cluster orders pods by its own classes", "Use --queue.")
     if parse_restart(workload.restart)[1]:
         raise InvalidField("restart", "Kubernetes counts no restarts of a pod", "Use on-failure.")
+    if workload.network:
+        raise InvalidField("network", "a pod has the cluster's, or the host's", _LEAVE_OUT)
     for error in _account_faults(workload):
         raise error
     for field, container, role in workload.members():
@@ -35,9 +40,24 @@ def _account_faults(owner: Workload | Container) -> Iterator[InvalidField]:
             )
 
 
+def _access_faults(container: Container, workload: Workload) -> Iterator[InvalidField]:
+    for at, text in enumerate(container.device_nodes):
+        if not is_gpu_node(parse_device_node(text, "").host_path, VENDORS):
+            problem = f"a pod gets {quote(text)} only from a device plugin"
+            yield InvalidField(f"device_nodes[{at}]", problem, "Ask for it in cluster_resources.")
+    if container.init and not workload.share_pid and len(list(workload.members())) > 1:
+        problem = "in a pod, it would let all containers see each other's processes"
+        yield InvalidField("init", problem, "Add share_pid: true, or leave it out.")
+    try:
+        security_context(container)
+    except InvalidField as error:
+        yield error
+
+
 def _faults(container: Container, role: Role, workload: Workload) -> Iterator[InvalidField]:
     if container.ulimits:
         yield InvalidField("ulimits", "Kubernetes leaves them to each node's runtime", _LEAVE_OUT)
+    yield from _access_faults(container, workload)
     policy = parse_restart(workload.main.restart or workload.restart)
     own = parse_restart(container.restart or workload.restart)
     if (role == "main" and own != policy) or (

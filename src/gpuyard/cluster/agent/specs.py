@@ -1,7 +1,7 @@
 """The CDI spec that gives one container its devices and its limits."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -13,11 +13,10 @@ from gpuyard.access.shares import with_libraries
 from gpuyard.backends.kubernetes.objects import Container, Pod
 from gpuyard.cluster import dialect
 from gpuyard.cluster.agent.kubelet import Assignment, Folders
-from gpuyard.hardware.vendors import VENDORS
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import CannotStart, GpuyardError
-from gpuyard.model.requests import Gpus, Grant
+from gpuyard.model.requests import Gpus
 from gpuyard.system.sysfs import list_names
 from gpuyard.yard import sharing
 from gpuyard.yard.site import Site
@@ -52,6 +51,7 @@ def write(
         sysroot=site.settings.sysroot,
         sysroot_is_host=bool(folders.host_root),
         vendors=site.settings.vendors,
+        device_variables=site.settings.device_variables,
     )
     edits = container_edits(grants, gpus, inventory, means, privileged=container.is_privileged)
 
@@ -69,28 +69,11 @@ def write(
         {path: _on_host(source, folders.host_root) for path, source in sources.items()}
         for sources in (edits.nodes, edits.mounts)
     )
-    env = edits.env | libraries
-    if not (container.is_privileged or inventory.simulated):
-        env |= _by_ordinal(grants, inventory)
-    edits = replace(edits, env=env, nodes=nodes, mounts=mounts, share=share)
+    edits = replace(edits, env=edits.env | libraries, nodes=nodes, mounts=mounts, share=share)
     # The agent's pod has both folders under the host's names.
     helper = hook_path([folders.cdi_folder, site.settings.state_root()])
     spec = cdi.spec_of(edits, assigned.cdi_name or "", edits.cache_update, helper)
     cdi.save(spec, path_of(folders, assigned))
-
-
-def _by_ordinal(grants: Sequence[Grant], inventory: Inventory) -> dict[str, str]:
-    """Many releases of vLLM take only numbers, and the container can open no other card."""
-    cards = {card.id: card for card in inventory.devices if card.vendor == "nvidia"}
-    addresses = [cards[g.device_id].pci_address or "" for g in grants if g.device_id in cards]
-    if (
-        not addresses
-        or addresses != sorted(addresses)
-        or any(g.card_id != g.device_id for g in grants)
-    ):
-        return {}
-    numbers = ",".join(map(str, range(len(addresses))))
-    return {VENDORS["nvidia"].selector_variable: numbers, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _on_host(path: str, host_root: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from gpuyard.backends.kubernetes.annotations import GRANT
 from gpuyard.backends.kubernetes.objects import Pod, quantity
@@ -28,6 +28,7 @@ _HAMIS_OWN = (
     ),
 )
 _MOST_WARNINGS = 16
+_SHM_PATH, _SHM_VOLUME = "/dev/shm", "gpuyard-shm"
 
 
 class _Asked(Struct):
@@ -35,6 +36,28 @@ class _Asked(Struct):
     operation: str = "CREATE"
     namespace: str = ""
     object: Raw = Raw(b"null")
+
+
+class _Named(Struct, rename="camel"):
+    name: str = ""
+    mount_path: str = ""
+
+
+class _Mounting(Struct, rename="camel"):
+    volume_mounts: list[_Named] | None = None
+
+
+class _Storage(Struct, rename="camel"):
+    """The fields of a pod's spec that decide its /dev/shm."""
+
+    containers: list[_Mounting] = []
+    init_containers: list[_Mounting] = []
+    volumes: list[_Named] | None = None
+    host_ipc: bool = field(default=False, name="hostIPC")
+
+
+class _StoredPod(Struct):
+    spec: _Storage = field(default_factory=_Storage)
 
 
 class Review(Struct):
@@ -47,7 +70,8 @@ def review(given: Review, config: Config, excess: Callable[[str, Charge], str]) 
         if given.request.operation == "CREATE":
             pod = msgspec.json.decode(given.request.object, type=Pod)
             pod.metadata.namespace = given.request.namespace or pod.metadata.namespace
-            patches, warnings = _admit(pod, config, excess)
+            storage = msgspec.json.decode(given.request.object, type=_StoredPod).spec
+            patches, warnings = _admit(pod, storage, config, excess)
             response["warnings"] = [f"gpuyard: {each}" for each in warnings[:_MOST_WARNINGS]]
             if patches:
                 response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patches)}
@@ -61,7 +85,7 @@ def review(given: Review, config: Config, excess: Callable[[str, Charge], str]) 
 
 
 def _admit(
-    pod: Pod, config: Config, excess: Callable[[str, Charge], str]
+    pod: Pod, storage: _Storage, config: Config, excess: Callable[[str, Charge], str]
 ) -> tuple[list[Patch], list[str]]:
     if pod.metadata.labels.get(IGNORE_LABEL) == "ignore":
         return [], []
@@ -85,12 +109,39 @@ def _admit(
         raise GpuyardError(over)
     if not pod.spec.node_name:
         patches.append({"op": "add", "path": "/spec/schedulerName", "value": config.scheduler_name})
-    patches += _filled_in(pod, wish.requests, config)
+    patches += [*_filled_in(pod, wish.requests, config), *_shared_memory(storage)]
     return patches, [*warnings, *_warnings(pod, config, copied)]
 
 
 def _escaped(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")
+
+
+def _shared_memory(spec: _Storage) -> Iterator[Patch]:
+    """Replace the runtime's /dev/shm of 64 MiB, in which NCCL and DataLoaders fail.
+
+    Every container gets the volume, since they all shared the one that it replaces.
+    """
+    groups = {"containers": spec.containers, "initContainers": spec.init_containers}
+    mounts = {
+        f"/spec/{group}/{at}/volumeMounts": container.volume_mounts or []
+        for group, containers in groups.items()
+        for at, container in enumerate(containers)
+    }
+    paths = {mount.mount_path.rstrip("/") for each in mounts.values() for mount in each}
+    is_name_taken = any(volume.name == _SHM_VOLUME for volume in spec.volumes or ())
+    if spec.host_ipc or paths & {_SHM_PATH, "/dev"} or is_name_taken:
+        return
+    volume = {"name": _SHM_VOLUME, "emptyDir": {"medium": "Memory"}}
+    yield _appending("/spec/volumes", volume, is_first=not spec.volumes)
+    for path, given in mounts.items():
+        yield _appending(path, {"name": _SHM_VOLUME, "mountPath": _SHM_PATH}, is_first=not given)
+
+
+def _appending(path: str, item: object, *, is_first: bool) -> Patch:
+    if is_first:
+        return {"op": "add", "path": path, "value": [item]}
+    return {"op": "add", "path": f"{path}/-", "value": item}
 
 
 def _filled_in(pod: Pod, requests: Sequence[Request], config: Config) -> Iterator[Patch]:

@@ -84,6 +84,7 @@ ROW = Vendor(
             # The channel that the driver makes for all users. Any other is one user's.
             "/dev/nvidia-caps-imex-channels/channel0",
         ),
+        auxiliary_nodes=("/dev/nvidia-fs", "/dev/nvidia-caps-imex-channels"),
         render_nodes="/sys/bus/pci/devices/{pci_address}/drm/renderD*",
         node="/dev/nvidia{minor_number}",
         partition_capabilities=(

@@ -63,6 +63,8 @@ class Injection(Struct, frozen=True, kw_only=True):
     node_stand_ins: dict[str, str] = {}
     # A pattern gives all its matches.
     optional_nodes: tuple[str, ...] = ()
+    # The starts of the driver's nodes that open no card, and that a container may ask for.
+    auxiliary_nodes: tuple[str, ...] = ()
     # Besides the device's `device_nodes`.
     node: str | None = None
     optional_own_nodes: tuple[str, ...] = ()
@@ -179,6 +181,10 @@ class Vendor(Struct, frozen=True, kw_only=True):
     limiter: Limiter | None = None
     # Confines a process to some compute units of each device.
     mask_variable: str | None = None
+
+    def has_runtime(self, name: str | None) -> bool:
+        """Whether that is what engines or clusters call the vendor's container runtime."""
+        return bool(name) and name in (self.injection.runtime, self.resources.runtime_class)
 
     def is_device_resource(self, name: str) -> bool:
         """Whether a plugin gives devices for it. Operators add suffixes, as in `gpu.shared`."""

@@ -21,7 +21,7 @@ from gpuyard.model.requests import Grant
 from gpuyard.system.procfs import boot_id
 from gpuyard.yard import partitions, sharing
 from gpuyard.yard.containers import debris
-from gpuyard.yard.containers.preparing import plan_for
+from gpuyard.yard.containers.preparing import make_mounted_folders, plan_for
 from gpuyard.yard.owner_files import DEPLOYMENT, Charge, WorkloadFiles
 from gpuyard.yard.postponing import postpone
 from gpuyard.yard.records import Order, Record
@@ -60,6 +60,7 @@ def launch(
         files.save(record)
         for share in plan.shares.values():
             sharing.create(site, share, in_container=True)
+        make_mounted_folders(order)
         deployment = objects.create(plan)
         grants = _with_isolation(record.entry.grants or (), order, plan, deployment)
         ids = tuple(member.id for member in deployment.members)

@@ -2,21 +2,27 @@
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
+from gpuyard.access.extra_nodes import extra_nodes
+from gpuyard.access.host_files import owning_groups
 from gpuyard.access.injection import Means, container_edits
 from gpuyard.access.shares import Share
-from gpuyard.backends.containers import full_name
+from gpuyard.backends.containers import full_name, needs_default_shm, other_runtime
 from gpuyard.backends.engine import images, refusals
 from gpuyard.backends.engine.api import Api
-from gpuyard.backends.engine.discovery import find_engine
+from gpuyard.backends.engine.discovery import Engine, find_engine
 from gpuyard.backends.engine.plan import EnginePlan, Identity, Target, plan
 from gpuyard.backends.local.plan import Caller
+from gpuyard.hardware.vendors import vendors_of
+from gpuyard.inputs.text import read_file
 from gpuyard.model.containers import Container
 from gpuyard.model.devices import Inventory
-from gpuyard.model.errors import EngineError
+from gpuyard.model.errors import EngineError, InvalidField
+from gpuyard.model.parts import parse_security_option
 from gpuyard.model.requests import NO_GPUS
 from gpuyard.model.units import parse_bytes
 from gpuyard.model.workloads import Workload
@@ -33,7 +39,7 @@ def order_for(
     engine = find_engine(on or settings.engine, {**caller.env, **site.engine_variables})
 
     def resolved(containers: Sequence[Container]) -> list[Container]:
-        return [_resolved(each, caller, settings.registry) for each in containers]
+        return [_resolved(each, caller, settings.registry, engine) for each in containers]
 
     workload = replace(
         workload,
@@ -47,10 +53,11 @@ def order_for(
         engine=engine,
         means=Means(
             cdi_folders=folders if engine.cdi_folders else (),
-            runtimes=engine.runtimes,
+            runtimes=() if other_runtime(workload) else engine.runtimes,
             method=settings.device_access,
             sysroot=settings.sysroot,
             vendors=settings.vendors,
+            device_variables=settings.device_variables,
         ),
         bind_address=settings.bind_address or "",
         log_bytes=parse_bytes(settings.log_size, "log_size"),
@@ -62,23 +69,51 @@ def order_for(
 
         workload, target = prepared(site, workload, target)
     refusals.check(workload, engine, sees_host_paths=not settings.mirror)
+    for field, container, _ in workload.members():
+        try:
+            extra_nodes(container.device_nodes, settings.sysroot, site.vendors)
+        except InvalidField as error:
+            raise error.under(field) from None
+    inherited = (mount["Target"] for mount in (target.mirror or {}).get("mounts", ()))
+    if needs_default_shm(workload) and "/dev/shm" not in inherited:
+        # What the kernel gives a host's own. It is a limit, and takes no memory until it is used.
+        half_of_memory_bytes = os.sysconf("SC_PHYS_PAGES") // 2 * os.sysconf("SC_PAGE_SIZE")
+        target = replace(target, default_shm_bytes=half_of_memory_bytes)
     return Order(workload, replace(caller, env={}), msgspec.to_builtins(target)), engine.name
 
 
-def _resolved(container: Container, caller: Caller, registry: str | None) -> Container:
+def _resolved(
+    container: Container, caller: Caller, registry: str | None, engine: Engine
+) -> Container:
     def full_path(path: str) -> str:
         return os.path.abspath(os.path.join(caller.working_dir, os.path.expanduser(path)))
+
+    def with_profile(option: str) -> str:
+        name, value = parse_security_option(option, "security_options")
+        if name != "seccomp" or value in ("unconfined", "builtin"):
+            return option
+        content = read_file(path := full_path(value))
+        return f"seccomp={content if engine.dialect.takes_seccomp_content else path}"
 
     passed = {name: caller.env[name] for name in container.pass_env if name in caller.env}
     return replace(
         container,
         image=container.image and full_name(container.image, registry),
         env=passed | dict(container.env),
+        security_options=tuple(map(with_profile, container.security_options)),
         mounts=tuple(
             replace(mount, host_path=mount.host_path and full_path(mount.host_path))
             for mount in container.mounts
         ),
     )
+
+
+def make_mounted_folders(order: Order) -> None:
+    """Make the missing ones as this user. Where that fails, the engine makes them as root."""
+    mounts = (mount for _, each, _ in order.workload.members() for mount in each.mounts)
+    for mount in (each for each in mounts if each.create and not target_of(order).mirror):
+        with suppress(OSError):
+            os.makedirs(os.path.join(mount.host_path or "", mount.subpath or ""))
 
 
 def target_of(order: Order) -> Target:
@@ -118,7 +153,11 @@ def plan_for(site: Site, record: Record, order: Order, inventory: Inventory) -> 
     for _, container, _ in order.workload.members():
         own = [grant for grant in record.entry.grants or () if grant.container == container.name]
         gpus = container.gpus or NO_GPUS
-        found = container_edits(own, gpus, inventory, target.means, privileged=container.privileged)
+        means = target.means
+        if target.mirror and container.privileged and means.device_variables == "numbers":
+            # Our own container may see only some cards, so its numbers are not the host's.
+            means = replace(means, device_variables="uuids")
+        found = container_edits(own, gpus, inventory, means, privileged=container.privileged)
         if inventory.simulated:  # Its CPUs and NUMA nodes need not exist here.
             found = replace(
                 found,
@@ -128,7 +167,11 @@ def plan_for(site: Site, record: Record, order: Order, inventory: Inventory) -> 
         share = sharing.plan_share(site, record.entry, record.terms, own, gpus, inventory)
         if share and (why := _limiter_obstacle(target, share)):
             obstacles[container.name], share = why, None
-        edits[container.name] = replace(found, share=share)
+        nodes = extra_nodes(container.device_nodes, means.sysroot, vendors_of(means.vendors))
+        groups = dict.fromkeys((*found.groups, *owning_groups(x.host_path for x in nodes)))
+        edits[container.name] = replace(
+            found, share=share, extra_nodes=tuple(nodes), groups=tuple(groups)
+        )
     who = Identity(id=record.entry.id, name=record.entry.name, grace_seconds=record.grace_seconds)
     planned = replace(plan(order.workload, who, target, edits), obstacles=obstacles)
     if target.mirror:

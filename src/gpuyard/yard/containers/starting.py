@@ -59,8 +59,8 @@ def recover(site: Site, files: WorkloadFiles, record: Record) -> None:
         if (resumed := resume_after_crash(site, files, record)) is None:
             return
         record = resumed
-    with site.ledger.transaction():
-        lifeline = site.ledger.lifelines.hold(record.entry.id)
+    with site.ledger.transaction() as ledger:
+        lifeline = site.ledger.hold(ledger.entries.get(record.entry.id, record.entry))
     try:
         if partitions.has_places(record.entry):
             with suppress(GpuyardError):  # A reboot ends partitions, but not containers.
