@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test e2e e2e-engines e2e-cluster test-gpu soak lint bench bench-cluster bench-engines bench-limiter bench-gpu bench-kubernetes bench-top image clean
+.PHONY: demo test test-clients e2e e2e-engines e2e-cluster test-gpu soak lint bench bench-cluster bench-engines bench-limiter bench-gpu bench-kubernetes bench-top image clean
 
 demo: $(VENV)/.runtime
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
@@ -12,6 +12,11 @@ demo: $(VENV)/.runtime
 test: export GPUYARD_TEST_PEER = $(abspath $(VENV)-peer)
 test: $(VENV)/.test $(VENV)-peer/.installed
 	$(BIN)/python -m pytest -m 'not e2e' -n 3 $(ARGS)
+
+# Other people's programs, each at a pinned release.
+test-clients: export GPUYARD_TEST_CLIENTS = $(abspath $(VENV)-clients)
+test-clients: $(VENV)/.test $(VENV)-clients/.installed
+	tools/with-lab --engines $(BIN)/python -m pytest tests/clients -n 2 --dist loadgroup $(ARGS)
 
 e2e: e2e-engines e2e-cluster
 
@@ -82,7 +87,7 @@ image:
 	$(ENGINE) build -f deploy/Dockerfile $(if $(BASE),--build-arg BASE=$(BASE)) -t $(IMAGE) dist
 
 clean:
-	rm -rf $(VENV) $(VENV)-bench $(VENV)-peer $(VENV)-nvitop dist
+	rm -rf $(VENV) $(VENV)-bench $(VENV)-clients $(VENV)-peer $(VENV)-nvitop dist
 
 PACKAGING := pyproject.toml constraints.txt hatch_build.py $(shell find native -type f)
 
@@ -100,6 +105,12 @@ $(VENV)/.test: $(PACKAGING)
 
 $(VENV)/.gpu: $(VENV)/.test
 	$(INSTALL) --no-build-isolation -e '.[gpu]'
+	touch $@
+
+CLIENTS := tests/clients/install.py $(wildcard tests/clients/*.txt deploy/gpustack-runtime/*.toml deploy/gpustack-runtime/*/*.py)
+
+$(VENV)-clients/.installed: $(CLIENTS) | $(VENV)/.test
+	$(BIN)/python -m tests.clients.install $(VENV)-clients
 	touch $@
 
 $(VENV)-peer/.installed:

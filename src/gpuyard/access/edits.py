@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 
 from gpuyard.access import selectors
-from gpuyard.access.selectors import instance_selector as instance_selector
-from gpuyard.access.selectors import possible_vendors as possible_vendors
+from gpuyard.access.limits import is_share
 from gpuyard.access.shares import Share
 from gpuyard.hardware.vendors import VENDORS, Vendors
 from gpuyard.inputs.settings import DeviceVariables
@@ -17,7 +16,7 @@ from gpuyard.model.requests import Gpus, Grant
 from gpuyard.placement.neighbours import nearest_cpus, nearest_memory_nodes, nearest_nics
 
 RESERVED_VARIABLES = frozenset(
-    {"GPUYARD_DEVICES", "GPUYARD_MEMORY_BYTES", "GPUYARD_WORKLOAD_ID"}.union(
+    {"GPUYARD_DEVICES", "GPUYARD_MEMORY_BYTES", "GPUYARD_WORKLOAD_ID", "GPUYARD_CU_MASKS"}.union(
         *map(selectors.selector_names, VENDORS.values())
     )
 )
@@ -83,7 +82,7 @@ def edits_for(
     gpus: Gpus,
     inventory: Inventory,
     vendors: Vendors,
-    form: DeviceVariables = "numbers",
+    form: DeviceVariables,
     *,
     confined: bool = False,
 ) -> Edits:
@@ -150,4 +149,8 @@ def _masks(
                 places = selector_env[row.selector_variable].split(",")
             masked = ((at, g) for at, g in zip(places, own, strict=True) if g.compute_units)
             env[row.mask_variable] = ";".join(f"{at}:{g.compute_units}" for at, g in masked)
+            if any(map(is_share, own)) and (names := selector_env.get(row.selector_variable)):
+                # The limiter numbers the masks anew in a process that sees fewer devices.
+                named = zip(names.split(","), own, strict=True)
+                env["GPUYARD_CU_MASKS"] = ";".join(f"{n}:{g.compute_units or ''}" for n, g in named)
     return env

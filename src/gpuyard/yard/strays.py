@@ -23,9 +23,9 @@ from gpuyard.yard.site import Site
 from gpuyard.yard.usage import IDLE_CONTEXT_BYTES, is_small, observe
 
 REMEDY = (
-    "Its launcher probably numbers cards from 0. Leave out what chooses cards, such as deepspeed's "
-    "--num_gpus, accelerate's gpu_ids or a CUDA_VISIBLE_DEVICES in the script, or run it with "
-    "--image, where its own cards count from 0"
+    "Its launcher probably replaced CUDA_VISIBLE_DEVICES. Leave out deepspeed's --num_gpus, "
+    "--include and --exclude, give accelerate --gpu_ids all, and do not set that variable in the "
+    "script. Or run it with --image, where its own cards count from 0"
 )
 
 
