@@ -4,6 +4,8 @@
 #include "memory.h"
 
 #define PITCH_BYTES 512
+/* For the code that a process loads as it runs, which no allocation shows. */
+#define CODE_BYTES (160 * MIB)
 
 /* Drivers pack small allocations together, and give large ones whole pages. */
 static u64 taken_bytes(u64 bytes) { return round_up(bytes, bytes > MIB ? 2 * MIB : PITCH_BYTES); }
@@ -14,19 +16,23 @@ u64 pitched_bytes(u64 width_bytes, u64 rows) {
 
 u64 context_bytes(struct device *device) {
     i64 configured = this_process()->context_bytes;
-    return configured < 0 ? api_context_bytes(device->ordinal) : (u64)configured;
+    return configured < 0 ? api_context_bytes(device->ordinal) + CODE_BYTES : (u64)configured;
 }
 
 static void refund(const struct entry *entry) {
     struct device *device = &this_process()->devices[entry->position];
     if (entry->kind == POOLED) release_pooled(entry);
     else budget_adjust(device, -(i64)entry->bytes);
+    if (entry->kind == CONTEXT || entry->kind == GROWTH) budget_count_overhead(device, -(i64)entry->bytes);
     if (entry->kind == CONTEXT) device->contexts--;
 }
 
 void remember(struct device *device, enum kind kind, u64 key, u64 bytes, void *owner) {
     struct entry replaced, entry = {key, bytes, owner, 1, kind, device->position};
-    if (kind == CONTEXT) device->contexts++;
+    if (kind == CONTEXT) {
+        device->contexts++;
+        budget_count_overhead(device, bytes);
+    }
     table_put(&this_process()->table, entry, &replaced);
     /* The driver has used the key again, so it was freed in some way that we do not see. */
     if (replaced.kind != EMPTY && kind != POOLED) refund(&replaced);
@@ -35,8 +41,8 @@ void remember(struct device *device, enum kind kind, u64 key, u64 bytes, void *o
 
 void forget_context(void *context) { table_take_owned(&this_process()->table, context, refund); }
 
-/* For a context that was made unseen, as HIP's always is. */
-static bool charge_first_context(struct device *device, void *context) {
+bool charge_unseen_context(struct device *device, void *context) {
+    if (device->contexts || !context) return true;
     struct process *process = this_process();
     take(&process->contexts_lock);
     u64 bytes = context_bytes(device);
@@ -53,7 +59,7 @@ status hold_begin(struct hold *hold, u64 bytes) {
     struct device *device = hold->device = device_at(ordinal);
     hold->bytes = taken_bytes(bytes);
     if (!device) return api_out_of_memory();
-    if (!device->contexts && !charge_first_context(device, hold->context))
+    if (!charge_unseen_context(device, hold->context))
         return budget_refuse(device, context_bytes(device) + hold->bytes);
     return charge(device, hold->bytes) ? OK : budget_refuse(device, hold->bytes);
 }
@@ -131,15 +137,18 @@ status on_destroy_array(status (*real)(u64), u64 array) {
     return end_free(&entry, real(array));
 }
 
+/* The total leaves the overhead out, as it is a large part of a small share. vLLM refuses to start
+ * unless 92% of the total is free once its context exists, and JAX takes 75% of the total. */
 status on_memory_info(status (*real)(size_t *, size_t *), size_t *free_bytes, size_t *total_bytes) {
     int ordinal;
     void *context;
     status result = settle_pools(real(free_bytes, total_bytes)) ?: api_current(&ordinal, &context);
     if (result) return result;
     struct device *device = device_at(ordinal);
-    u64 limit_bytes = 0, used_bytes = device ? budget_used_bytes(device, &limit_bytes) : 0;
-    if (free_bytes) *free_bytes = MIN(*free_bytes, limit_bytes - used_bytes);
-    if (total_bytes && device) *total_bytes = MIN(*total_bytes, limit_bytes);
+    bool has_room = device && charge_unseen_context(device, context);
+    struct balance balance = device ? budget_balance(device) : (struct balance){0};
+    if (free_bytes) *free_bytes = has_room ? MIN(*free_bytes, balance.limit_bytes - balance.used_bytes) : 0;
+    if (total_bytes && device) *total_bytes = MIN(*total_bytes, balance.limit_bytes - balance.overhead_bytes);
     return OK;
 }
 

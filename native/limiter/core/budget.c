@@ -64,6 +64,11 @@ static void raise_to(_Atomic u64 *figure, u64 value) {
     }
 }
 
+static void empty_slot(struct slot *slot) {
+    slot->overhead_bytes = 0;
+    slot->bytes = 0;
+}
+
 static void join(struct device *device, struct usage *usage) {
     int at = lock_free_slot(device, false);
     /* On overlayfs, a mapping is of the file beneath. */
@@ -72,7 +77,7 @@ static void join(struct device *device, struct usage *usage) {
         SAY_ONCE("this process cannot join the budget of ", device->name, ", so gets no memory");
         return;
     }
-    usage->slots[at].bytes = 0;
+    empty_slot(&usage->slots[at]);
     raise_to(&usage->slots_used, at + 1);
     device->slot = &usage->slots[at];
 }
@@ -86,7 +91,7 @@ struct slot *budget_slot(struct device *device) {
     return device->slot;
 }
 
-static u64 sum(const struct usage *usage) {
+static u64 sum_of_slots(const struct usage *usage) {
     u64 total = 0, count = usage->slots_used;
     for (u64 at = 0; at < MIN(count, MOST_PROCESSES); at++) {
         u64 bytes = usage->slots[at].bytes;
@@ -95,6 +100,13 @@ static u64 sum(const struct usage *usage) {
     return total;
 }
 
+static u64 unseen_bytes(const struct usage *usage) {
+    u64 bytes = usage->unseen_bytes;
+    return MIN(bytes, TOO_MANY_BYTES);
+}
+
+static u64 sum(const struct usage *usage) { return sum_of_slots(usage) + unseen_bytes(usage); }
+
 static void clear_the_dead(struct device *device) {
     struct usage *usage = device->usage;
     int fd = -1;
@@ -102,7 +114,7 @@ static void clear_the_dead(struct device *device) {
         if (!usage->slots[at].bytes || &usage->slots[at] == device->slot) continue;
         if (fd < 0 && (fd = open_usage(device)) < 0) return;
         if (set_lock(fd, at, F_WRLCK)) {
-            usage->slots[at].bytes = 0;
+            empty_slot(&usage->slots[at]);
             set_lock(fd, at, F_UNLCK);
         }
     }
@@ -135,9 +147,16 @@ void budget_adjust(struct device *device, i64 bytes) {
     if (slot) slot->bytes += bytes;
 }
 
+void budget_count_overhead(struct device *device, i64 bytes) {
+    if (device->slot) device->slot->overhead_bytes += bytes;
+}
+
 void budget_note_peak(struct device *device) {
     struct usage *usage = device->usage;
-    if (!usage || sum(usage) <= usage->peak_bytes) return;
+    if (!usage) return;
+    u64 bytes = sum_of_slots(usage);
+    raise_to(&usage->recent_peak_bytes, bytes);
+    if (bytes + unseen_bytes(usage) <= usage->peak_bytes) return;
     clear_the_dead(device);
     raise_to(&usage->peak_bytes, sum(usage));
 }
@@ -150,11 +169,15 @@ status budget_refuse(struct device *device, u64 bytes) {
     return api_out_of_memory();
 }
 
-u64 budget_used_bytes(struct device *device, u64 *limit_bytes) {
+struct balance budget_balance(struct device *device) {
     bool is_usable = refreshed()->has_limits && budget_usage(device);
-    *limit_bytes = device->limit_bytes;
-    if (!is_usable) return *limit_bytes;
+    u64 limit_bytes = device->limit_bytes;
+    if (!is_usable) return (struct balance){limit_bytes, limit_bytes, 0};
     clear_the_dead(device);
-    u64 used_bytes = sum(device->usage);
-    return MIN(used_bytes, *limit_bytes);
+    const struct usage *usage = device->usage;
+    u64 used_bytes = sum(usage), overhead_bytes = unseen_bytes(usage);
+    for (u64 at = 0, count = usage->slots_used; at < MIN(count, MOST_PROCESSES); at++)
+        overhead_bytes += usage->slots[at].overhead_bytes;
+    used_bytes = MIN(used_bytes, limit_bytes);
+    return (struct balance){limit_bytes, used_bytes, MIN(overhead_bytes, used_bytes)};
 }

@@ -10,10 +10,17 @@ struct slot *budget_slot(struct device *device);
 bool budget_charge(struct device *device, u64 bytes);
 /* For what the driver has already taken or given back, whatever the limit. */
 void budget_adjust(struct device *device, i64 bytes);
+/* Says that so much more of this process's charge is overhead. */
+void budget_count_overhead(struct device *device, i64 bytes);
 /* Records the present total if it is the highest so far. For once the driver has given memory. */
 void budget_note_peak(struct device *device);
 /* Records a request that the limit has no room for, and gives the driver's error for that. A NULL
  * device is one that was not granted. */
 status budget_refuse(struct device *device, u64 bytes);
-/* Both figures. With no valid limits or budget, all of the limit is used. */
-u64 budget_used_bytes(struct device *device, u64 *limit_bytes);
+
+/* Overhead is the part of what is used that is no allocation of the program's. */
+struct balance {
+    u64 limit_bytes, used_bytes, overhead_bytes;
+};
+/* With no valid limits or budget, all of the limit is used. */
+struct balance budget_balance(struct device *device);

@@ -13,9 +13,13 @@ enum { CAPTURE_RELAXED = 2, EVENT_WITHOUT_TIMING = 2 };
 enum { ARRAY_LAYERED = 1, ARRAY_CUBEMAP = 4, ARRAY_SPARSE = 0x40, ARRAY_DEFERRED = 0x80 };
 #define PER_THREAD_STREAM ((void *)2)
 
+struct location {
+    int type, id;
+};
 /* How the properties of a pool and of a VMM allocation both begin. */
 struct placement {
-    int type, handle_types, location_type, location_id;
+    int type, handle_types;
+    struct location location;
 };
 struct array_2d {
     size_t width, height;
@@ -64,6 +68,9 @@ extern struct queries {
     status (*create_event)(void **event, unsigned flags);
     status (*record_event)(void *event, void *stream);
     status (*query_event)(void *event);
+    status (*context_limit)(size_t *value, int limit);
+    status (*function_attribute)(int *value, int attribute, const void *function);
+    status (*kernel_attribute)(int *value, int attribute, const void *kernel, int ordinal);
     status (*nvml_uuid)(void *device, char *text, unsigned size);
     /* HIP only. */
     status (*free_node)(void *node, u64 *address);
@@ -76,10 +83,13 @@ extern const char api_vendor[];
 struct device;
 /* `context` is what takes its allocations with it when it is destroyed. */
 status api_current(int *ordinal, void **context);
+/* The context that any use of a device makes by itself, or NULL if a program must make one. */
+void *api_implied_context(int ordinal);
 status api_stream_device(void *stream, int *ordinal);
 bool api_device_key(int ordinal, char key[KEY_BYTES]);
 /* Its place among the devices as the workload was given them. */
 int api_device_position(int ordinal);
+/* An estimate, without the code that is loaded later. */
 u64 api_context_bytes(int ordinal);
 status api_out_of_memory(void);
 /* Called whenever the limits have been read. */

@@ -61,7 +61,7 @@ static void collect(void *graph, struct spans *spans, int depth) {
             collect(child, spans, depth + 1);
         if (type == FREE_NODE) note_free(spans, nodes[at]);
         if (type != ALLOCATION_NODE || ASK(allocation_node, nodes[at], &node)) continue;
-        if (!is_on_device(&node.placement, &ordinal)) continue;
+        if (!is_on_device(&node.placement.location, &ordinal)) continue;
         struct span span = {node.address, node.address + node.bytes, device_at(ordinal)};
         spans->is_refused |= !span.device;
         add_span(spans, span);
@@ -101,12 +101,16 @@ status note_graph(status result, void **executable, void *graph) {
 }
 
 void settle_graphs(struct device *device) {
-    u64 bytes;
-    if (ASK(graph_attribute, device->ordinal, GRAPH_RESERVED_BYTES, &bytes)) return;
-    budget_adjust(device, bytes - device->graph_bytes);
-    device->graph_bytes = bytes;
+    u64 bytes, old_bytes;
+    /* If the charge has changed meanwhile, the driver's answer may be older than it. */
+    do {
+        old_bytes = device->graph_bytes;
+        if (ASK(graph_attribute, device->ordinal, GRAPH_RESERVED_BYTES, &bytes)) return;
+    } while (!atomic_compare_exchange_strong(&device->graph_bytes, &old_bytes, bytes));
+    budget_adjust(device, bytes - old_bytes);
 }
 
+/* It takes no lock unless the share is full, since a launch must not wait for another thread. */
 static status run_with_memory(status (*real)(void *, void *), void *executable, void *stream) {
     struct process *process = this_process();
     u64 held_bytes[MOST_DEVICES] = {0};
@@ -117,7 +121,7 @@ static status run_with_memory(status (*real)(void *, void *), void *executable, 
         if (!table_get(&process->table, GRAPH + at, (u64)executable, &need)) continue;
         /* A graph that runs again finds its memory in the store. */
         if (need.references && device->graph_bytes >= need.bytes) continue;
-        if (charge_with_pools_locked(device, need.bytes)) held_bytes[at] = need.bytes;
+        if (charge(device, need.bytes)) held_bytes[at] = need.bytes;
         else result = budget_refuse(device, need.bytes);
     }
     if (!result) result = real(executable, stream);
@@ -144,11 +148,7 @@ status on_run_graph(status (*real)(void *, void *), void *executable, void *stre
     bool allocates = false;
     for (int at = 0; process->has_graphs && at < process->count && !allocates; at++)
         allocates = table_get(&process->table, GRAPH + at, (u64)executable, &need);
-    if (!allocates) return real(executable, stream);
-    take(&process->pools_lock);
-    status result = run_with_memory(real, executable, stream);
-    drop(&process->pools_lock);
-    return result;
+    return allocates ? run_with_memory(real, executable, stream) : real(executable, stream);
 }
 
 status on_destroy_graph(status (*real)(void *), void *executable) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #define LIMITS_VERSION 2
+#define MOST_UNITS 16384
 const char UNREADABLE_FOR_NOW[] = "cannot be opened for lack of descriptors or memory";
 static const char DAMAGED[] = "is damaged";
 
@@ -51,10 +52,14 @@ static const char *parse(const char *vendor, struct limits *limits) {
         return DAMAGED;
     char named[NAME_BYTES];
     for (limits->count = 0; word(&at, "\ndevice ", named, NAME_BYTES);) {
-        struct limit each;
+        struct limit each = {0};
         if (!word(&at, " ", each.name, NAME_BYTES) || !word(&at, " key=", each.key, KEY_BYTES) ||
             !number(&at, " memory=", &each.memory_bytes) || each.memory_bytes < 0 ||
             !number(&at, " compute=", &each.compute_percent) || (u64)each.compute_percent > 100)
+            return DAMAGED;
+        if (number(&at, " units=", &each.masked_units) &&
+            (!number(&at, "/", &each.units) || (u64)each.masked_units > (u64)each.units ||
+             (u64)each.units > MOST_UNITS))
             return DAMAGED;
         if (strcmp(named, vendor)) continue;
         if (limits->count == MOST_DEVICES) return "has too many devices";

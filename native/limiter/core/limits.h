@@ -11,6 +11,8 @@ struct limit {
     /* The hex digits of the UUID that the driver gives, or "-" if it gives none of its own. */
     char key[KEY_BYTES];
     i64 memory_bytes, compute_percent;
+    /* With a mask of compute units: how many it has, and how many the device has. Otherwise 0. */
+    i64 masked_units, units;
 };
 
 struct limits {

@@ -13,6 +13,9 @@ status hold_end(const struct hold *hold, status result, enum kind kind, const vo
 status hold_end_pitched(struct hold *hold, status result, u64 *address, u64 bytes);
 u64 pitched_bytes(u64 width_bytes, u64 rows);
 u64 context_bytes(struct device *device);
+/* Charges a context that was made unseen, as HIP's always is, unless the device has one or this is
+ * NULL. False if there is no room. */
+bool charge_unseen_context(struct device *device, void *context);
 void remember(struct device *device, enum kind kind, u64 key, u64 bytes, void *owner);
 void forget_context(void *context);
 
@@ -39,7 +42,6 @@ status on_create_mipmap(status (*real)(u64 *, const struct array_3d *, unsigned)
 
 /* pools.c. `charge` makes this process's pools give up their spare memory before it refuses. */
 bool charge(struct device *device, u64 bytes);
-bool charge_with_pools_locked(struct device *device, u64 bytes);
 void release_pooled(const struct entry *entry);
 /* After a reset that has taken them with it. */
 void forget_pools(struct device *device);
@@ -50,6 +52,8 @@ status on_allocate_from_pool(status (*real)(u64 *, size_t, void *, void *), u64 
                              size_t bytes, void *pool, void *stream);
 status on_create_pool(status (*real)(void **, const struct placement *), void **pool,
                       const struct placement *properties);
+status on_get_pool(status (*real)(void **, const struct location *, int), void **pool,
+                   const struct location *location, int type);
 status on_destroy_pool(status (*real)(void *), void *pool);
 #define then_settle(real, ...) settle_pools(real(__VA_ARGS__))
 

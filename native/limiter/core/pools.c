@@ -43,7 +43,7 @@ status settle_pools(status result) {
     return result;
 }
 
-bool charge_with_pools_locked(struct device *device, u64 bytes) {
+static bool charge_with_pools_locked(struct device *device, u64 bytes) {
     if (budget_charge(device, bytes)) return true;
     settle_all(device);
     return budget_charge(device, bytes);
@@ -182,6 +182,10 @@ static status try_ordered(struct request *asked) {
     int ordinal;
     status result = api_stream_device(meant_stream(asked->stream), &ordinal);
     if (result) return result;
+    void *context = api_implied_context(ordinal);
+    struct device *device = context ? device_at(ordinal) : NULL;
+    if (device && !charge_unseen_context(device, context))
+        return note_no_room(asked, device, context_bytes(device) + asked->bytes);
     if (asked->from_current && ASK(current_pool, &asked->handle, ordinal))
         asked->handle = device_at(ordinal); /* With no pool to ask, this names the device's. */
 
@@ -189,7 +193,7 @@ static status try_ordered(struct request *asked) {
     bool is_too_much = false;
     take(&process->pools_lock);
     struct pool *pool = find_pool(asked->handle) ?: adopt_pool(asked->handle, ordinal);
-    struct device *device = pool ? pool->device : NULL;
+    device = pool ? pool->device : NULL;
     if (!pool) result = api_out_of_memory();
     else result = device ? allocate(pool, asked, &is_too_much) : call_driver(asked);
     drop(&process->pools_lock);
@@ -248,7 +252,7 @@ status on_create_pool(status (*real)(void **, const struct placement *), void **
                       const struct placement *properties) {
     int ordinal;
     struct device *device = NULL;
-    if (properties && is_on_device(properties, &ordinal) && !(device = device_at(ordinal)))
+    if (properties && is_on_device(&properties->location, &ordinal) && !(device = device_at(ordinal)))
         return api_out_of_memory();
     struct process *process = this_process();
     take(&process->pools_lock);
@@ -256,6 +260,19 @@ status on_create_pool(status (*real)(void **, const struct placement *), void **
     if (!result) add_pool(*pool, device);
     drop(&process->pools_lock);
     return result;
+}
+
+/* Only the request says where such a pool is: driver 580 cannot be asked. */
+status on_get_pool(status (*real)(void **, const struct location *, int), void **pool,
+                   const struct location *location, int type) {
+    int ordinal;
+    status result = real(pool, location, type);
+    if (result || is_on_device(location, &ordinal)) return result;
+    struct process *process = this_process();
+    take(&process->pools_lock);
+    if (!find_pool(*pool)) add_pool(*pool, NULL);
+    drop(&process->pools_lock);
+    return OK;
 }
 
 status on_destroy_pool(status (*real)(void *), void *handle) {

@@ -44,6 +44,8 @@ static const char *adopt(struct process *process, const struct limits *limits) {
             strcpy(device->name, limit->name);
             strcpy(device->key, limit->key);
             device->position = at;
+            device->masked_units = limit->masked_units;
+            device->units = limit->units;
         } else if (strcmp(device->name, limit->name)) {
             return "names other devices now";
         }
@@ -115,8 +117,8 @@ struct device *device_at(int ordinal) {
     return device;
 }
 
-bool is_on_device(const struct placement *placement, int *ordinal) {
-    int type = placement->location_type;
-    *ordinal = type == ON_PART_OF_DEVICE ? placement->location_id & 0xff : placement->location_id;
+bool is_on_device(const struct location *location, int *ordinal) {
+    int type = location->type;
+    *ordinal = type == ON_PART_OF_DEVICE ? location->id & 0xff : location->id;
     return type == ON_DEVICE || type == ON_PART_OF_DEVICE;
 }

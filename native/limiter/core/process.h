@@ -5,6 +5,7 @@
 #include "table.h"
 
 #define MOST_POOLS 1024
+#define MODEST_BITS 14
 /* How stale a process's view of its limits may be. `resize` waits this out. */
 #define REFRESH_NS (100 * MILLISECOND)
 
@@ -19,7 +20,7 @@ struct pool {
 
 struct device {
     char name[NAME_BYTES], key[KEY_BYTES];
-    int position;
+    int position, masked_units, units;
     _Atomic u64 limit_bytes;
     atomic_int compute_percent, ordinal, contexts;
 
@@ -28,8 +29,8 @@ struct device {
     struct slot *_Atomic slot;
 
     void *primary_context;
-    /* Under the lock of the pools. */
-    u64 graph_bytes;
+    /* What the driver's store for graphs is charged. */
+    _Atomic u64 graph_bytes;
 };
 
 struct process {
@@ -37,7 +38,7 @@ struct process {
     atomic_bool has_limits, is_strict, has_pools, has_graphs, is_paced;
     _Atomic i64 priority, context_bytes;
     atomic_int count;
-    lock refreshing, contexts_lock, pools_lock, vmm_lock;
+    lock refreshing, contexts_lock, pools_lock, vmm_lock, growth_lock;
     uint32_t vmm_serial;
     _Atomic u64 unmap_serial;
     struct table table;
@@ -48,6 +49,8 @@ struct process {
     int pool_count;
     struct pool pools[MOST_POOLS];
     struct limits latest;
+    /* Kernels that are known to need no more than the usual stack, each at its hash. */
+    const void *_Atomic modest_functions[1 << MODEST_BITS];
 };
 
 struct process *this_process(void);
@@ -58,4 +61,4 @@ struct process *refreshed(void);
 struct device *device_at(int ordinal);
 struct device *device_with_key(const char *key);
 /* False for memory of the host. */
-bool is_on_device(const struct placement *placement, int *ordinal);
+bool is_on_device(const struct location *location, int *ordinal);

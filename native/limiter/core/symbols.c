@@ -1,6 +1,8 @@
 #include "symbols.h"
 
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 /* GNU's hash table has no count. The last symbol ends the chain of the last bucket. */
 static size_t count_in_gnu_hash(const uint32_t *table) {
@@ -13,7 +15,7 @@ static size_t count_in_gnu_hash(const uint32_t *table) {
 }
 
 struct symbols symbols_of(Elf64_Addr base, const Elf64_Dyn *dynamic) {
-    struct symbols found = {0};
+    struct symbols found = {base};
     for (; dynamic && dynamic->d_tag != DT_NULL; dynamic++) {
         /* Some loaders have added the base already. */
         Elf64_Addr value = dynamic->d_un.d_ptr;
@@ -33,6 +35,38 @@ Elf64_Sym *find_function(const struct symbols *symbols, const char *name, Elf64_
         if (is_function && !strcmp(symbols->names + each->st_name, name)) return each;
     }
     return NULL;
+}
+
+void *address_of(const struct symbols *symbols, const char *name) {
+    Elf64_Sym *found = find_function(symbols, name, NULL);
+    return found ? (void *)(symbols->base + found->st_value) : NULL;
+}
+
+/* The last loaded segment that begins at or before an address. They are in order of address. */
+static const Elf64_Phdr *segment_at(Elf64_Addr base, Elf64_Addr address) {
+    const Elf64_Ehdr *header = (const Elf64_Ehdr *)base;
+    const Elf64_Phdr *segments = (const Elf64_Phdr *)(base + header->e_phoff), *found = segments;
+    for (const Elf64_Phdr *each = segments; each < segments + header->e_phnum; each++)
+        if (each->p_type == PT_LOAD && base + each->p_vaddr <= address) found = each;
+    return found;
+}
+
+Elf64_Addr end_of(const struct symbols *symbols) {
+    const Elf64_Phdr *last = segment_at(symbols->base, -1);
+    return symbols->base + last->p_vaddr + last->p_memsz;
+}
+
+bool redirect(const struct symbols *symbols, const char *name, void *hook) {
+    Elf64_Word flags = segment_at(symbols->base, (Elf64_Addr)symbols->items)->p_flags;
+    /* The page may also hold code that another thread is running. */
+    int protection = PROT_READ | (flags & PF_W ? PROT_WRITE : 0) | (flags & PF_X ? PROT_EXEC : 0);
+    for (Elf64_Sym *each = NULL; (each = find_function(symbols, name, each));) {
+        void *page = (void *)((Elf64_Addr)&each->st_value & -(Elf64_Addr)getpagesize());
+        if (mprotect(page, 1, protection | PROT_WRITE)) return false;
+        __atomic_store_n(&each->st_value, (Elf64_Addr)hook - symbols->base, __ATOMIC_RELAXED);
+        mprotect(page, 1, protection);
+    }
+    return true;
 }
 
 bool is_library(const char *path, const char *name) {

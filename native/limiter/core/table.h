@@ -7,6 +7,7 @@ enum kind {
     LINEAR,     /* owner: its context */
     ARRAY,      /* owner: its context */
     CONTEXT,    /* owner: itself. References: one, and one for each cuCtxAttach */
+    GROWTH,     /* owner: the context, one of whose limits has grown */
     POOLED,     /* owner: its struct pool */
     PHYSICAL,   /* a VMM handle. owner: its serial number. References: also its mappings */
     MAPPING,    /* owner: the handle that it maps. References: that handle's serial number */

@@ -39,6 +39,8 @@ struct usage {
     _Atomic u64 peak_bytes, refusals, wanted_bytes;
     /* What the driver shows beyond the slots' charges. The keeper writes it. */
     _Atomic u64 unseen_bytes;
+    /* The most that the slots were charged at once since the keeper last set this to 0. */
+    _Atomic u64 recent_peak_bytes;
     _Atomic i64 lead_ns, loan_ns, period, lent_in_period;
     /* Only the first device's is used. */
     struct gate gate;

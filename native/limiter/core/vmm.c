@@ -31,10 +31,12 @@ static void count_reference(u64 handle, uint32_t serial, int change) {
 status on_create_physical(status (*real)(u64 *, size_t, const struct placement *, u64),
                           u64 *handle, size_t bytes, const struct placement *properties, u64 flags) {
     int ordinal;
-    if (!properties || !is_on_device(properties, &ordinal))
+    if (!properties || !is_on_device(&properties->location, &ordinal))
         return real(handle, bytes, properties, flags);
     struct hold hold = {device_at(ordinal), NULL, bytes};
-    if (!hold.device || !charge(hold.device, bytes)) return budget_refuse(hold.device, bytes);
+    if (!hold.device || !charge_unseen_context(hold.device, api_implied_context(ordinal)) ||
+        !charge(hold.device, bytes))
+        return budget_refuse(hold.device, bytes);
     status result = real(handle, bytes, properties, flags);
     struct process *process = this_process();
     take(&process->vmm_lock);

@@ -35,16 +35,19 @@ bool api_device_key(int ordinal, char key[KEY_BYTES]) {
     return true;
 }
 
+void *api_implied_context(int ordinal) { return NULL; }
 int api_device_position(int ordinal) { return ordinal; }
 status api_out_of_memory(void) { return OUT_OF_MEMORY; }
 
-/* An estimate: measuring it would take in whatever the neighbours allocate meanwhile. */
-u64 api_context_bytes(int ordinal) {
+u64 most_threads(int ordinal) {
     int multiprocessors = 0, threads = 0;
     ASK(device_attribute, &multiprocessors, MULTIPROCESSORS, ordinal);
     ASK(device_attribute, &threads, THREADS_PER_MULTIPROCESSOR, ordinal);
-    return times(times(multiprocessors, threads), CONTEXT_BYTES_PER_THREAD);
+    return times(multiprocessors, threads);
 }
+
+/* Measuring it would take in whatever the neighbours allocate meanwhile. */
+u64 api_context_bytes(int ordinal) { return times(most_threads(ordinal), CONTEXT_BYTES_PER_THREAD); }
 
 /* A device that does not exist, or a driver that has not started, keeps its own error. */
 status begin_context(struct hold *hold, int ordinal) {

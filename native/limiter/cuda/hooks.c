@@ -62,8 +62,11 @@ static bool bind_driver(bool wants_nvml) {
 #define PER_THREAD_HOOK HOOK
 #include "calls.def"
     drop(&binding);
-    for (int id = 0; id < HOOK_COUNT; id++)
-        if (is_nvml(hooks[id].symbol) == wants_nvml) reals[id] = real_dlsym(library, hooks[id].symbol);
+    for (int id = 0; id < HOOK_COUNT; id++) {
+        void *real = is_nvml(hooks[id].symbol) == wants_nvml ? real_dlsym(library, hooks[id].symbol) : NULL;
+        /* Another thread may have bound the driver meanwhile, and redirected it. */
+        if (real && real != hooks[id].own) reals[id] = real;
+    }
     dlerror(); /* What an older driver lacks is no error of the program's. */
     is_bound[wants_nvml] = true;
     return true;
@@ -88,6 +91,17 @@ void *hook_for(const char *symbol, void **real) {
     if (bind_hook(id)) return NULL;
     *real = reals[id];
     return hooks[id].own;
+}
+
+void redirect_driver(void) {
+    static atomic_bool is_done;
+    int former_error = errno;
+    if (!is_done && bind_driver(false)) {
+        for (int id = 0; id < HOOK_COUNT; id++)
+            if (reals[id] && !is_nvml(hooks[id].symbol)) redirect_in(reals[id], hooks[id].symbol, hooks[id].own);
+        is_done = true;
+    }
+    errno = former_error;
 }
 
 static void *driver_address(const struct hook *hook) {

@@ -10,11 +10,11 @@ static void show_share(void *handle, u64 *total, u64 *free_bytes, u64 *used, u64
         if (*at != '-') key[length++] = *at;
     struct device *device = device_with_key(key);
     if (!device) return;
-    u64 limit_bytes, used_bytes = budget_used_bytes(device, &limit_bytes);
-    if (limit_bytes >= *total) return;
-    *total = limit_bytes;
-    *used = used_bytes;
-    *free_bytes = MIN(*free_bytes, limit_bytes - used_bytes);
+    struct balance balance = budget_balance(device);
+    if (balance.limit_bytes >= *total) return;
+    *total = balance.limit_bytes;
+    *used = balance.used_bytes;
+    *free_bytes = MIN(*free_bytes, balance.limit_bytes - balance.used_bytes);
     if (reserved) *reserved = 0;
 }
 

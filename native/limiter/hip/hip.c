@@ -2,12 +2,17 @@
 
 #include <string.h>
 
+/* Queues, the runtime's own kernels and buffers. A guess, which the driver's figure corrects upward. */
+#define CONTEXT_BYTES (256 * MIB)
+
 const char api_vendor[] = "amd";
+
+void *api_implied_context(int ordinal) { return (void *)(intptr_t)(ordinal + 1); }
 
 status api_current(int *ordinal, void **context) {
     *ordinal = 0;
     status result = queries.current_device ? queries.current_device(ordinal) : OK;
-    *context = (void *)(intptr_t)(*ordinal + 1);
+    *context = api_implied_context(*ordinal);
     return result;
 }
 
@@ -23,16 +28,7 @@ bool api_device_key(int ordinal, char key[KEY_BYTES]) {
     return !ASK(device_uuid, (unsigned char *)key, ordinal);
 }
 
-/* A launcher such as Ray narrows this variable for each worker. */
-int api_device_position(int ordinal) {
-    const char *at = programs_getenv("HIP_VISIBLE_DEVICES");
-    i64 position = ordinal;
-    for (int each = 0; at && *at && each <= ordinal; each++, at += *at == ',')
-        if (!read_number(&at, &position) || position >= MOST_DEVICES) return -1;
-    return position;
-}
-
-u64 api_context_bytes(int ordinal) { return 0; }
+u64 api_context_bytes(int ordinal) { return CONTEXT_BYTES; }
 void api_refreshed(void) {}
 
 /* Has HIP refuse a request itself, so that hipGetLastError agrees from ROCm 7 on. Before that,
@@ -107,8 +103,17 @@ status on_reset(status (*real)(void)) {
     return result;
 }
 
-status on_properties(status (*real)(void *, int), void *properties, int ordinal, size_t offset) {
+status on_properties(status (*real)(void *, int), void *properties, int ordinal, size_t total_at,
+                     size_t multiprocessors_at) {
     status result = real(properties, ordinal);
-    if (!result) cap_total((size_t *)((char *)properties + offset), ordinal);
+    if (result) return result;
+    cap_total((size_t *)((char *)properties + total_at), ordinal);
+    cap_multiprocessors((int *)((char *)properties + multiprocessors_at), ordinal);
+    return OK;
+}
+
+status on_attribute(status (*real)(int *, int, int), int *value, int attribute, int ordinal) {
+    status result = real(value, attribute, ordinal);
+    if (!result && attribute == MULTIPROCESSORS) cap_multiprocessors(value, ordinal);
     return result;
 }

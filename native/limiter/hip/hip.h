@@ -2,8 +2,11 @@
 #pragma once
 #include "../core/memory.h"
 
-/* This library's own libc does not see what the program sets. */
+/* This library's own libc has an environment apart from the program's. */
 char *programs_getenv(const char *name);
+void programs_setenv(const char *name, const char *value);
+
+enum { MULTIPROCESSORS = 63 };
 
 struct extent {
     size_t width, height, depth;
@@ -31,7 +34,16 @@ status on_malloc_mipmap(
     const struct channels *channels, struct extent extent, unsigned levels, unsigned flags);
 status on_reset(status (*real)(void));
 
-/* The last argument is where the properties of that ROCm version have the total memory. */
-status on_properties(status (*real)(void *, int), void *properties, int ordinal, size_t offset);
-#define on_properties_5(...) on_properties(__VA_ARGS__, 256)
-#define on_properties_6(...) on_properties(__VA_ARGS__, 288)
+/* The last arguments are where the properties of that ROCm version have the two figures. */
+status on_properties(status (*real)(void *, int), void *properties, int ordinal, size_t total_at,
+                     size_t multiprocessors_at);
+#define on_properties_5(...) on_properties(__VA_ARGS__, 256, 336)
+#define on_properties_6(...) on_properties(__VA_ARGS__, 288, 388)
+status on_attribute(status (*real)(int *, int, int), int *value, int attribute, int ordinal);
+
+/* masks.c */
+/* Before ROCr starts, makes HSA_CU_MASK name the devices as this process sees them. */
+void renumber_masks(void);
+/* Makes a count of the whole device's multiprocessors that of its mask. Programs size grids by it,
+ * and one whose blocks wait for each other hangs if they cannot all run at once. */
+void cap_multiprocessors(int *count, int ordinal);
