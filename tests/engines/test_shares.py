@@ -26,14 +26,14 @@ def isolation_of(cli, name="w"):
 
 
 @pytest.mark.parametrize("libc", ["2.17", "2.31", "2.39"])
-@pytest.mark.parametrize(("api", "blocks"), [("cuda", 3), ("hip", 4)])
-def test_l5_the_limit_holds_with_each_glibc_for_any_user(cli, rig, inside, libc, api, blocks):
+@pytest.mark.parametrize("api", ["cuda", "hip"])
+def test_l5_the_limit_holds_with_each_glibc_for_any_user(cli, rig, inside, libc, api):
     flags = "--name", "w", "--isolation", "library", "--user", "1234", "--read-only"
     clients = (rig.client("fill plain 256", api, route) for route in ("linked", "dlsym", "address"))
     script = "; ".join(map(" ".join, clients))
     first, *rest = rig.client("fill async 256 exec /bin/sh -c", api)
     result = cli("run", *inside(libc, api), *flags, "--gpu-compute", "50", first, *rest, script)
-    assert (result.stdout, isolation_of(cli)) == (f"{blocks} 2\n" * 4, ["library"])
+    assert (result.stdout, isolation_of(cli)) == ("3 2\n" * 4, ["library"])
 
 
 def test_l3_an_empty_environment_shares_the_budget_and_cannot_raise_it(cli, rig, inside):
@@ -48,7 +48,7 @@ def test_l3_an_empty_environment_shares_the_budget_and_cannot_raise_it(cli, rig,
         f"CUDA_VISIBLE_DEVICES={rig.device().path.name}",
     )
     greedy = "GPUYARD_MEMORY_BYTES=99999999999", "LD_PRELOAD=", *rig.client("take plain 600 info")
-    assert cli("exec", "w", *bare, *greedy).stdout == "0 2\n296 1024 1024\n"
+    assert cli("exec", "w", *bare, *greedy).stdout == "0 2\n296 896 1024\n"
     script = """
         for path in /.gpuyard/limits/limits /.gpuyard/limits/new /etc/ld.so.preload \\
             $(echo /.gpuyard/neighbours/*)/100_0_9_x /.gpuyard/neighbours/*/*; do
@@ -73,7 +73,7 @@ def test_resize_and_use_and_a_killed_process(cli, rig, inside):
     assert running.resume() == ["4 2"]
     cli("exec", "w", "kill", "-9", running.pid)
     eventually(lambda: cli.json("get", "w")["grants"][0]["memory_used_bytes"] in (0, None))
-    assert rig.beside("info") == ["1984 2048 2048"]
+    assert rig.beside("info") == ["1984 1984 2048"]
     cli("rm", "-f", "w")
     assert cli.in_state("shares/*") == []
 
@@ -99,7 +99,7 @@ def test_each_container_has_its_own_budget(apply, cli, engine, rig):
 
     image = engine.libc_image("2.39")
     result = apply(container("main", "1Gi", "info"), init=[container("warm", "2Gi", "info")])
-    assert result.stdout == "1984 2048 2048\n960 1024 1024\n"
+    assert result.stdout == "1984 1984 2048\n960 960 1024\n"
     assert isolation_of(cli) == ["library", "library"]
 
 

@@ -1,9 +1,12 @@
 """What each release stored opens in this one. The samples are never edited, only added to."""
 
+import fcntl
 import json
 import os
 import shutil
 import sqlite3
+import struct
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import msgspec
 import pytest
 
 import gpuyard
+from gpuyard.access import counters
 from gpuyard.cluster.config import read_config
 from gpuyard.system.procfs import boot_id
 from gpuyard.yard.containers.preparing import target_of
@@ -20,7 +24,7 @@ from tests.support.metrics import Scrape
 from tests.support.mig import MigCard
 from tests.support.pods import pod
 
-V1 = Path(__file__).with_name("v1")
+V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
 
 
 @pytest.fixture
@@ -102,11 +106,35 @@ def test_v1_limits_are_read_by_the_limiter_and_by_resize(rig):
     rig.cli.hold("w", "--device", "nvidia:2", "--gpu-memory", "1Gi")
     (path := rig.share_folder() / "limits/limits").unlink()
     shutil.copy(V1 / "limits", path)
-    assert rig.beside("info") == ["1984 2048 2048"]
+    assert rig.beside("info") == ["1824 1824 2048"]
     rig.cli("resize", "w", "--gpu-memory", "3Gi")
-    assert rig.beside("info") == ["3008 3072 3072"]
+    assert rig.beside("info") == ["2848 2848 3072"]
     assert "priority=-2 strict=1" in path.read_text()
     assert path.read_text().startswith("gpuyard-limits 1\n")
+
+
+def test_v1_usage_and_activity_are_read_and_left_as_they_are(tmp_path, monkeypatch):
+    """Of a running workload, whose own copy of the limiter knows no later version."""
+    path = shutil.copy(V1 / "usage", tmp_path)
+    with open(path, "r+b") as living:
+        fcntl.lockf(living, fcntl.LOCK_EX, 1)
+        assert counters.charged(path) == counters.Charged(memory_bytes=576 << 20, processes=1)
+    counters.set_unseen(path, 1 << 30)
+    assert Path(path).read_bytes() == (V1 / "usage").read_bytes()
+    (written_at_ns,) = struct.unpack_from("=q", (V1 / "activity").read_bytes())
+    monkeypatch.setattr(time, "monotonic_ns", lambda: written_at_ns)
+    assert counters.compute_percent(str(V1 / "activity")) == 87.1
+
+
+def test_v2_limits_and_usage(rig):
+    rig.cli.hold("w", *rig.flags("hip"))
+    (path := rig.share_folder() / "limits/limits").unlink()
+    shutil.copy(V2 / "limits", path)
+    assert rig.beside("info", api="hip") == ["1632 1632 2048"]
+    rig.cli("resize", "w", "--gpu-memory", "3Gi")
+    assert "memory=3221225472 compute=0 units=26/104\n" in path.read_text()
+    found = counters.charged(str(V2 / "usage"))
+    assert (found.peak_bytes >> 20, found.refusals, found.wanted_bytes >> 20) == (928, 1, 5024)
 
 
 def test_v1_annotations_and_cluster_configuration():

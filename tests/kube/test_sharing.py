@@ -85,8 +85,8 @@ def test_an_allocation_past_the_limit_fails(kube, standins, cards):
     kube.create(pod("w", *clients, spec={"volumes": volumes}))
     kube.running("w")
     kube.assert_grants_hold()
-    # Blocks of 256 MiB, and then the code for out of memory. CUDA's context takes 64 MiB.
-    assert [kube.log("w", api).split("\n")[0] for api in ("cuda", "hip")] == ["3 2", "4 2"]
+    # Blocks of 256 MiB, and then the code for out of memory. A context is charged 224 or 416 MiB.
+    assert [kube.log("w", api).split("\n")[0] for api in ("cuda", "hip")] == ["3 2", "2 2"]
 
 
 def test_k1_a_pod_that_is_deleted_after_its_binding_holds_nobody_up(kube):

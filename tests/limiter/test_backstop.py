@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+import gpuyard
+from gpuyard.access import counters
+from gpuyard.yard import sharing
+from gpuyard.yard.backstop import Backstop
 from tests.support import nvml
 from tests.support.cli import eventually, is_running
 
@@ -84,3 +88,46 @@ def test_isolation_follows_what_the_processes_on_the_device_really_have(rig, rep
     held.until_pause()
     report(held.pid, 600)
     eventually(lambda: isolation() == "library")
+
+
+def unseen_mib(rig):
+    (path,) = rig.share_folder().glob("usage/*")
+    return counters.charged(str(path)).unseen_bytes >> 20
+
+
+def test_what_the_driver_shows_beyond_the_charge_is_charged_while_it_lasts(rig, report):
+    running = rig.start("take plain 500 pause info take plain 300 pause info pause")
+    running.until_pause()
+    report(running.pid, 564 + 200)
+    eventually(lambda: unseen_mib(rig) == 200)
+    assert running.resume() == ["260 760 1024", "0 2"]
+    report(running.pid, 564)
+    eventually(lambda: unseen_mib(rig) == 0)
+    assert running.resume() == ["460 960 1024"]
+
+
+def test_memory_that_is_freed_after_the_driver_was_asked_is_not_taken_for_unseen(
+    rig, report, monkeypatch
+):
+    rig.cli.env["GPUYARD_SHARE_CHECK_SECONDS"] = "600"
+    running = rig.start("pause " + "take plain 800 pause free pause " * 3)
+    running.until_pause()
+    (path,) = rig.share_folder().glob("usage/*")
+    monkeypatch.setattr(sharing, "usage_path", lambda *_: str(path))
+    grants = gpuyard.Yard().get("w").grants
+    backstop, found = Backstop(None, None, None), []
+    for _ in range(3):
+        running.resume()
+        running.resume()
+        backstop._feed_budgets(None, grants, 864 << 20)
+        found.append(unseen_mib(rig))
+    for _ in range(2):
+        backstop._feed_budgets(None, grants, 864 << 20)
+    assert (found, unseen_mib(rig)) == ([0, 0, 0], 800)
+
+
+def test_a_process_that_has_the_limiter_and_yet_passes_its_share_shows_none(rig, report):
+    running = rig.start("take plain 100 pause")
+    running.until_pause()
+    report(running.pid, 3072)
+    eventually(lambda: rig.cli.json("get", "w")["grants"][0]["isolation"] == "none")

@@ -1,7 +1,9 @@
 """AMD's compute shares: ranges of compute units, and the mask that names them."""
 
 import re
+import sys
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -13,6 +15,7 @@ from gpuyard.model.requests import Gpus, Request
 from gpuyard.placement.allocator import place
 from gpuyard.placement.host import Host
 from gpuyard.placement.refusal import Refusal
+from tests.support.compiler import compile_library
 
 ID_LIST = r"\d+(-\d+)?(,\d+(-\d+)?)*"
 
@@ -91,3 +94,38 @@ def test_rdna_cards_give_pairs(bare_cli, sysfs):
     sysfs.amd_card(1, 110000, 1 << 34)
     bare_cli.env["GPUYARD_SYSROOT"] = str(sysfs.root)
     assert mask_of(bare_cli, "--gpu-compute", "1") == "0:0-1"
+
+
+def test_hip_reports_the_units_of_the_mask(rig):
+    code = """
+from ctypes import *
+hip, count, other, properties = CDLL("libamdhip64.so.7"), c_int(), c_int(), (c_int * 368)()
+hip.hipDeviceGetAttribute(byref(count), 63, 0), hip.hipDeviceGetAttribute(byref(other), 62, 0)
+hip.hipGetDevicePropertiesR0600(properties, 0)
+print(count.value, properties[388 // 4], other.value)
+"""
+    words = "-e", f"LD_LIBRARY_PATH={rig.standins}", "--", sys.executable, "-c", code
+    assert rig.cli("run", *rig.flags("hip"), "--gpu-compute", "25", *words).stdout == "76 76 7\n"
+    assert rig.cli("run", *rig.flags("hip"), *words).stdout == "304 304 7\n"
+
+
+@pytest.mark.parametrize(
+    ("kept", "mask"), [("0,1", "0:0-151;1:72-223"), ("1", "0:72-223"), ("1,0", "0:72-223;1:0-151")]
+)
+def test_a_mask_stays_with_its_card_when_a_launcher_narrows_the_devices(cli, tmp_path, kept, mask):
+    """The stand-in ROCr shows the variable as it finds it when it starts."""
+    (source := tmp_path / "rocr.c").write_text(
+        "int puts(const char *); char *getenv(const char *);"
+        'int hsa_init() { return puts(getenv("HSA_CU_MASK")) < 0; }'
+    )
+    compile_library(library := tmp_path / "libhsa-runtime64.so.1", source)
+    cli.env["GPUYARD_SIMULATE"] = "mi300x"
+    cli.hold("w", "--device", "5", "--gpu-compute", "25")
+    code = f"""
+import ctypes, os
+rocr, names = ctypes.CDLL("{library}"), os.environ["ROCR_VISIBLE_DEVICES"].split(",")
+os.environ["ROCR_VISIBLE_DEVICES"] = ",".join(names[at] for at in [{kept}])
+rocr.hsa_init()
+"""
+    flags = "--gpus", "2", "--device", "3,5", "--gpu-compute", "50"
+    assert cli("run", *flags, "--", sys.executable, "-c", code).stdout == f"{mask}\n"

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from tests.support.cli import GPUYARD, Cli
 from tests.support.compiler import ZIG
 from tests.support.scenarios import Result, job_words
 from tests.support.shares import Rig
+from tests.support.team import ALICE
 
 NATIVE = Path(gpuyard.__file__).with_name("_native")
 both_apis = pytest.mark.parametrize("api", ["cuda", "hip"])
@@ -62,7 +64,7 @@ def test_its_hooks_have_the_versions_and_arguments_of_nvidias_typedefs():
     }
 
     def widths(parameters):
-        narrow = r"(unsigned|int|unsigned int|CUdevice(_v1)?) \w+"
+        narrow = r"(unsigned|int|unsigned int|CUdevice(_v1)?|CUlimit|CUmemAllocationType) \w+"
         return [bool(re.fullmatch(narrow, each.strip())) for each in parameters.split(",")]
 
     assert len(ours) > 60
@@ -99,6 +101,70 @@ int main(void) {
     for flags, linked in (((), [library]), (("-e", f"LD_PRELOAD={library}"), [])):
         program = compile_c("main", main, "-ldl", *linked)
         assert rig.cli("run", *rig.flags(), *flags, program).stdout == "77 77 1 1 1\n"
+
+
+DEEPLY_BOUND = """
+#include <dlfcn.h>
+int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *);
+int cuMemAlloc_v2(void **, unsigned long);
+#ifdef LINKED
+#define CALL(name, ...) name(__VA_ARGS__)
+#else
+#define CALL(name, ...) \\
+    ((__typeof__(name) *)dlsym(dlopen("libcuda.so.1", RTLD_NOW), #name))(__VA_ARGS__)
+#endif
+int take(unsigned long mib) {
+    void *context, *address;
+    CALL(cuInit, 0), CALL(cuDevicePrimaryCtxRetain, &context, 0), CALL(cuCtxSetCurrent, context);
+    return CALL(cuMemAlloc_v2, &address, mib << 20);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_linked", "steps"),
+    [
+        (False, "open(name, RTLD_NOW)"),
+        (True, 'open("libcuda.so.1", RTLD_LAZY) and open(name, RTLD_NOW)'),
+        (True, "open(name, RTLD_LAZY)"),
+    ],
+    ids=["by dlsym", "linked, after the driver", "linked, and lazily"],
+)
+def test_a_library_that_is_opened_with_deep_binding_is_held(rig, is_linked, steps):
+    linking = ("-DLINKED", "-Wl,-z,lazy", rig.standins / "libcuda.so.1") if is_linked else ()
+    library = compile_c("libdeep.so", DEEPLY_BOUND, "-shared", "-fPIC", "-ldl", *linking)
+    main = f"""
+#include <dlfcn.h>
+#include <iso646.h>
+#include <stdio.h>
+void *last;
+#define open(name, flags) (last = dlopen(name, flags | RTLD_DEEPBIND))
+int main(int count, char **words) {{
+    const char *name = words[1];
+    if (!({steps})) return puts(dlerror());
+    int (*take)(unsigned long) = dlsym(last, "take"), first = take(600);
+    printf("%d %d\\n", first, take(600));
+}}
+"""
+    words = "-e", f"LD_LIBRARY_PATH={rig.standins}", compile_c("main", main, "-ldl"), library
+    assert rig.cli("run", *rig.flags(), *words).stdout == "0 2\n"
+
+
+def test_dlopen_still_searches_where_its_caller_says(rig, tmp_path):
+    (tmp_path / "own").mkdir()
+    compile_c("own/libinner.so", "int inner;", "-shared", "-fPIC")
+    source = '#include <dlfcn.h>\nint find(int flags) { return !!dlopen("libinner.so", flags); }'
+    outer = compile_c("libouter.so", source, "-shared", "-fPIC", "-ldl", "-Wl,-rpath,$ORIGIN/own")
+    code = f"import ctypes; print(ctypes.CDLL('{outer}').find(2))"
+    assert rig.cli("run", *rig.flags(), "--", sys.executable, "-c", code).stdout == "1\n"
+
+
+def test_file_capabilities_show_none_for_a_user_who_gains_them(member, cards):
+    program = shutil.copy("/bin/true", cards)
+    # Revision 2, effective, with CAP_NET_RAW permitted.
+    os.setxattr(program, "security.capability", struct.pack("<5I", 0x2000001, 1 << 13, 0, 0, 0))
+    isolation, note = isolation_of(member(ALICE), program)
+    assert (isolation, "file capabilities" in note) == ("none", True)
 
 
 @both_apis
@@ -217,7 +283,7 @@ def test_what_a_share_submits_has_its_own_limits_or_none(rig):
     script = f'{" ".join(inner)} "$@"; {" ".join(inner)} --gpu-memory 2Gi "$@"'
     words = "sh", "-c", script, "sh", *rig.client("info")
     lines = rig.cli("run", *rig.flags(), *words).stdout.splitlines()
-    assert [line.split()[1] for line in lines] == ["81920", "2048"]
+    assert [line.split()[2] for line in lines] == ["81920", "2048"]
 
 
 def test_a_shares_files_go_with_it_however_it_ends(rig):
@@ -260,7 +326,7 @@ def test_it_is_clean_under_sanitizers(cli, cards, tmp_path, sanitizers):
         words = "setarch", "-R", "env", preload, *rig.client(commands, route=route)
         result = cli("exec", "w", "--", *words)
         lines = result.stdout.splitlines()
-        assert (lines[0], lines[-1], result.stderr) == ("3 2", "960 1024 1024", "")
+        assert (lines[0], lines[-1], result.stderr) == ("3 2", "960 960 1024", "")
     job = job_words({"devices": 2, "ranks": 2, "frees": 1, "from_ms": 0, "until_ms": 1500})
     result = cli("exec", "w", "--", "setarch", "-R", "env", preload, tmp_path / "job", *job)
     assert (Result.parse(result.stdout).steps > 0, result.stderr) == (True, "")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import zlib
+from unittest import mock
 
 import pytest
 
@@ -16,17 +17,17 @@ from tests.support.cli import eventually, is_running
 from tests.support.gpu import CONTEXT_MIB
 
 KINDS = "plain managed pitched async pool array array3d mipmap vmm mapped graph".split()  # noqa: SIM905
-# What 256 MiB blocks come to in 1 GiB: how many and the status, then free, total and total.
-FULL = {"cuda": ["3 2", "192 1024 1024"], "hip": ["4 2", "0 1024 1024"]}
-EMPTY = {"cuda": f"{1024 - CONTEXT_MIB} 1024 1024", "hip": "1024 1024 1024"}
-both_apis = pytest.mark.parametrize("api", FULL)
+# What 256 MiB blocks come to in 1 GiB: how many and the status, then free, total and the device's.
+FULL = ["3 2", "192 960 1024"]
+EMPTY = "960 960 1024"
+both_apis = pytest.mark.parametrize("api", ["cuda", "hip"])
 
 
 @both_apis
 def test_l1_every_kind_of_allocation_is_refused_past_the_limit_and_given_back(rig, api):
     lines = rig.lines(" ".join(f"fill {kind} 256 info free info" for kind in KINDS), api=api)
     found = {kind: lines[4 * at : 4 * at + 4] for at, kind in enumerate(KINDS)}
-    assert found == {kind: [*FULL[api], "freed", EMPTY[api]] for kind in KINDS}
+    assert found == {kind: [*FULL, "freed", EMPTY] for kind in KINDS}
     assert rig.device(api).peak_mib <= 1024
 
 
@@ -38,12 +39,12 @@ def test_l1_the_kinds_draw_on_one_budget(rig, api):
 
 @pytest.mark.parametrize(
     ("api", "route"),
-    [(api, route) for api in FULL for route in ("linked", "dlsym", "default", "address")]
+    [(api, route) for api in ("cuda", "hip") for route in ("linked", "dlsym", "default", "address")]
     + [("cuda", "address-1"), ("cuda", "per-thread")],
 )
 def test_every_way_of_finding_the_driver(rig, api, route):
     lines = rig.lines("fill plain 256 info free fill async 256 info", api=api, route=route)
-    assert lines == [*FULL[api], "freed", *FULL[api]]
+    assert lines == [*FULL, "freed", *FULL]
 
 
 def test_l1_a_pointer_that_is_not_ours_and_a_bad_request_get_the_drivers_answer(rig):
@@ -192,6 +193,11 @@ def pool_on(device):
     properties.location = physical(device).location
     return call(cu.cuMemPoolCreate, properties)
 call(cu.cuMemAllocFromPoolAsync, 4096 * MIB, pool_on("host"), 0)
+for get in (cu.cuMemGetDefaultMemPool, cu.cuMemGetMemPool):
+    of_host = call(get, physical("host").location, physical("host").type)
+    call(cu.cuMemAllocFromPoolAsync, 4096 * MIB, of_host, 0)
+    own = call(get, physical(0).location, physical(0).type)
+    assert refused(cu.cuMemAllocFromPoolAsync, 4096 * MIB, own, 0)
 address = call(cu.cuMemAllocFromPoolAsync, 256 * MIB, pool := pool_on(0), 0)
 call(cu.cuMemPoolDestroy, pool)
 assert free_mib() == 704
@@ -243,7 +249,7 @@ for _ in range(2):
 use(0)
 assert free_mib() == 960
 """)
-    assert rig.lines("fill plain 256 reset info") == ["3 2", "0", EMPTY["cuda"]]
+    assert rig.lines("fill plain 256 reset info") == ["3 2", "0", EMPTY]
 
 
 def test_a_share_too_small_for_a_context_says_so(rig):
@@ -253,7 +259,7 @@ def test_a_share_too_small_for_a_context_says_so(rig):
         True,
     )
     rig.cli.env["GPUYARD_CONTEXT_MEMORY"] = "8Mi"
-    assert rig.lines("info", memory="32Mi") == ["24 32 32"]
+    assert rig.lines("info", memory="32Mi") == ["24 24 32"]
 
 
 @pytest.mark.parametrize(
@@ -270,7 +276,7 @@ def test_limits_follow_the_device_and_not_its_number(rig, api, selector):
     script = f'{selector}="${{{selector}#*,}},${{{selector}%,*}}" exec "$@"'
     turned = rig.cli("exec", "w", "--", "sh", "-c", script, "sh", *rig.client("info", api)).stdout
     free_mib, total_mib, _ = map(int, second_device.split())
-    assert turned.split()[:2] == [str(free_mib - CONTEXT_MIB * (api == "cuda")), str(total_mib)]
+    assert turned.split()[:2] == [str(free_mib - CONTEXT_MIB), str(total_mib - CONTEXT_MIB)]
 
 
 def test_amd_cards_without_a_uuid_are_told_apart_by_their_place(rig, sysfs):
@@ -281,7 +287,7 @@ def test_amd_cards_without_a_uuid_are_told_apart_by_their_place(rig, sysfs):
     script = 'HIP_VISIBLE_DEVICES=1 "$@"; "$@"'
     flags = "--gpus", "2", "--gpu-memory", "25%", "--", "sh", "-c", script, "sh"
     lines = rig.cli("run", *flags, *rig.client("info", "hip")).stdout.splitlines()
-    assert lines == ["8192 8192 8192", "4096 4096 4096"]
+    assert lines == ["8128 8128 8192", "4032 4032 4096"]
     code = f"""
 import ctypes, os
 total = (ctypes.c_size_t * 1)()
@@ -315,11 +321,11 @@ for allocate, free in (
     (lambda: hip.hipMallocArray(byref(address), rgba, 1024, 600 << 8, 0), hip.hipFreeArray),
     (lambda: hip.hipMalloc3DArray(byref(address), rgba, box, 0), hip.hipFreeArray),
 ):
-    assert (allocate(), free_mib(), allocate(), hip.hipGetLastError()) == (0, 424, 2, 2)
-    assert (free(address), free_mib()) == (0, 1024)
+    assert (allocate(), free_mib(), allocate(), hip.hipGetLastError()) == (0, 360, 2, 2)
+    assert (free(address), free_mib()) == (0, 960)
 assert [hip.hipMalloc3D(pitched, Extent(1024, 1024, 600)) for _ in range(2)] == [0, 2]
 assert hip.hipMallocAsync(byref(address), c_size_t(100 * MIB), None) == 0
-assert (hip.hipDeviceReset(), free_mib()) == (0, 1024)
+assert (hip.hipDeviceReset(), free_mib()) == (0, 960)
 stream, graph, executable = c_void_p(), c_void_p(), c_void_p()
 hip.hipStreamCreateWithFlags(byref(stream), 0), hip.hipStreamBeginCapture(stream, 0)
 for _ in range(4):
@@ -327,7 +333,7 @@ for _ in range(4):
     hip.hipFreeAsync(address, stream)
 hip.hipStreamEndCapture(stream, byref(graph))
 hip.hipGraphInstantiateWithFlags(byref(executable), graph, 0)
-assert (hip.hipGraphLaunch(executable, stream), free_mib()) == (0, 424)
+assert (hip.hipGraphLaunch(executable, stream), free_mib()) == (0, 360)
 properties = (c_size_t * 184)()
 assert (hip.hipGetDevicePropertiesR0600(properties, 0), properties[36]) == (0, 1024 * MIB)
 """
@@ -364,12 +370,11 @@ def test_processes_share_the_budget_and_workloads_do_not(rig, api):
 def test_fork_and_exec(rig, api):
     """A child has none of its parent's charge, and an exec gives all of it back."""
     client = " ".join(rig.client("info", api))
-    context_mib = CONTEXT_MIB * (api == "cuda")
     lines = rig.lines(f"take plain 400 fork take plain 300 info exec {client}", api=api)
-    child, parent = 324 - 2 * context_mib, 324 - context_mib
+    child, parent = 324 - 2 * CONTEXT_MIB, 324 - CONTEXT_MIB
     assert [line.split()[0] for line in lines] == [
-        *("1", "1", str(child), str(624 - 2 * context_mib)),
-        *("1", str(parent), str(1024 - context_mib)),
+        *("1", "1", str(child), str(624 - 2 * CONTEXT_MIB)),
+        *("1", str(parent), str(1024 - CONTEXT_MIB)),
     ]
 
 
@@ -382,12 +387,13 @@ def test_a_forked_child_does_not_keep_its_killed_parents_charge(rig):
     _, parent_pid, child_pid = (parent.stdout.readline() for _ in range(3))
     os.kill(int(parent_pid), signal.SIGKILL)
     eventually(lambda: not is_running(int(parent_pid)))
-    assert (rig.beside("info"), is_running(int(child_pid))) == ([EMPTY["cuda"]], True)
+    assert (rig.beside("info"), is_running(int(child_pid))) == ([EMPTY], True)
 
 
 def start_many(rig, count, commands, api, memory):
     """Processes of one lease, which the test itself can signal."""
-    yard = gpuyard.Yard(simulate="mixed")
+    with mock.patch.dict(os.environ, GPUYARD_CONTEXT_MEMORY=f"{CONTEXT_MIB}Mi"):
+        yard = gpuyard.Yard(simulate="mixed")
     vendor = {"cuda": "nvidia", "hip": "amd"}[api]
     lease = yard.reserve(gpuyard.Gpus(devices=[f"{vendor}:0"], memory=memory))
     options = {"env": rig.cli.env | lease.env, "text": True, "stdout": subprocess.PIPE}
@@ -404,9 +410,9 @@ def test_sixteen_processes_racing_for_the_last_bytes_never_pass_the_limit(rig, a
     lease, racers, _ = start_many(
         rig,
         16,
-        "pause " + "fill plain 2 pause free pause " * 30,
+        "info pause " + "fill plain 2 pause free pause " * 30,
         api,
-        "1300Mi" if api == "cuda" else "276Mi",
+        "1300Mi",
     )
 
     def step():
@@ -417,19 +423,19 @@ def test_sixteen_processes_racing_for_the_last_bytes_never_pass_the_limit(rig, a
 
     with lease:
         for racer in racers:
-            racer.stdout.readline()
+            racer.stdout.readline(), racer.stdout.readline()
         for _ in range(30):
             assert sum(int(line.split()[0]) for line in step()) == 138
             step()
-    assert rig.device(api).peak_mib == 276 + 16 * CONTEXT_MIB * (api == "cuda")
+    assert rig.device(api).peak_mib == 276 + 16 * CONTEXT_MIB
 
 
 @both_apis
 def test_l4_processes_killed_or_stopped_in_the_middle_of_a_charge_block_nobody(rig, api):
-    lease, workers, options = start_many(rig, 8, "pause churn 2 600", api, "1Gi")
+    lease, workers, options = start_many(rig, 8, "info pause churn 2 600", api, "1Gi")
     with lease:
         for worker in workers:
-            worker.stdout.readline()
+            worker.stdout.readline(), worker.stdout.readline()
         for worker in workers:
             worker.stdin.write("\n")
             worker.stdin.flush()
@@ -444,7 +450,7 @@ def test_l4_processes_killed_or_stopped_in_the_middle_of_a_charge_block_nobody(r
             worker.kill()
             worker.wait()
         last = subprocess.run(rig.client("fill plain 256 info", api), check=True, **options)
-    assert last.stdout.splitlines() == FULL[api]
+    assert last.stdout.splitlines() == FULL
 
 
 def with_checksum(body):

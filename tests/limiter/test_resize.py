@@ -14,25 +14,25 @@ def grant_of(cli, name="w"):
     return cli.json("get", name)["grants"][0]
 
 
-@pytest.mark.parametrize(("api", "used_mib"), [("cuda", 832), ("hip", 1024)])
-def test_it_grows_and_shrinks_with_no_restart_but_not_below_its_use(rig, api, used_mib):
+@pytest.mark.parametrize("api", ["cuda", "hip"])
+def test_it_grows_and_shrinks_with_no_restart_but_not_below_its_use(rig, api):
     running = rig.start("fill plain 256 pause fill plain 256 pause free pause info pause", api=api)
     cli = rig.cli
     running.until_pause()
-    assert grant_of(cli)["memory_used_bytes"] == used_mib << 20
-    assert f"{'832 MiB' if api == 'cuda' else '1 GiB'}  1 GiB  library" in cli("ps").stdout
+    assert grant_of(cli)["memory_used_bytes"] == 832 << 20
+    assert "832 MiB  1 GiB  library" in cli("ps").stdout
     assert "1 GiB; uses " in cli("get", "w").stdout
 
     cli("resize", "w", "--gpu-memory", "2Gi")
     assert running.resume() == ["4 2"]
     refusal = cli("resize", "w", "--gpu-memory", "512Mi", status=1).stderr
-    assert f"uses {'1.8' if api == 'cuda' else '2'} GiB" in refusal
+    assert "uses 1.8 GiB" in refusal
     assert "more than the 512 MiB asked for" in refusal
     assert grant_of(cli)["memory_bytes"] == 2 << 30
 
     running.resume()
     cli("resize", "w", "--gpu-memory", "512Mi")
-    assert running.resume()[0].endswith(" 512 512")
+    assert running.resume()[0].endswith(" 448 512")
     running.process.communicate()
     assert grant_of(cli)["memory_bytes"] == 512 << 20
 
@@ -81,7 +81,7 @@ def test_the_same_size_mends_limits_that_an_interrupted_resize_left(rig):
     limits.write_bytes(lower)
     shutil.rmtree((rig.share_folder() / "neighbours").resolve())
     rig.cli("resize", "w", "--gpu-memory", "1Gi")
-    assert rig.beside("info") == ["960 1024 1024"]
+    assert rig.beside("info") == ["960 960 1024"]
 
 
 def test_without_its_folder_a_share_is_not_taken_for_unlimited(rig):

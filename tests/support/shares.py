@@ -25,6 +25,8 @@ class Rig:
     def __init__(self, cli, standins, cards):
         self.cli, self.standins, self.cards = cli, standins, cards
         cli.env |= {"GPUYARD_SIMULATE": "mixed", "STANDIN_GPUS": str(cards)}
+        # Just what the stand-ins take, so that a test can fill a share to the byte.
+        cli.env["GPUYARD_CONTEXT_MEMORY"] = f"{gpu.CONTEXT_MIB}Mi"
 
     def client(self, commands, api="cuda", route="address"):
         return [str(self.standins / f"{api}-client"), route, *commands.split()]
@@ -52,13 +54,16 @@ class Rig:
     def start_beside(self, commands, name="w"):
         return Running(self.cli.start("exec", name, "--", *self.client(commands)))
 
+    def _python_words(self, code, flags):
+        flags = *(flags or self.flags()), "-e", f"LD_LIBRARY_PATH={self.standins}"
+        return "run", *flags, "--", sys.executable, "-c", BINDINGS + code
+
     def python(self, code, *flags):
         """With NVIDIA's own bindings as `cu`."""
-        script = "-c", BINDINGS + code
-        library = f"LD_LIBRARY_PATH={self.standins}"
-        return self.cli(
-            "run", *(flags or self.flags()), "-e", library, "--", sys.executable, *script
-        )
+        return self.cli(*self._python_words(code, flags))
+
+    def start_python(self, code, *flags):
+        return Running(self.cli.start(*self._python_words(code, flags)))
 
     def device(self, api="cuda", index=0):
         cards = [c for c in self.cli.json("devices")["devices"] if c["vendor"] == VENDOR_OF[api]]

@@ -1,4 +1,4 @@
-"""Reading what the limiter counts. Its workload can write these files, so they only inform."""
+"""The files in which the limiter counts. Its workload can write them, so they only inform."""
 
 import fcntl
 import os
@@ -10,12 +10,17 @@ from msgspec import Struct
 
 from gpuyard.access.shares import MOST_PROCESSES, SLOT_BYTES, USAGE_HEAD_BYTES
 
-# As in native/limiter/core/budget.h.
-_USAGE_HEAD = "=Q16xQQQ"
+# As in native/limiter/core/usage.h. A file's size tells its version, and so its head's and slots'.
+_LAYOUTS = {
+    head + slot * MOST_PROCESSES: (head, slot)
+    for head, slot in ((64, 16), (USAGE_HEAD_BYTES, SLOT_BYTES))
+}
+_USAGE_HEAD = "=Q16x5Q"
+_UNSEEN_AT = 48
 # Whatever a workload writes, its figures fit a signed 64-bit number.
 _MOST = 1 << 60
 # As in native/limiter/cuda/neighbours.h.
-_REPORT = "=qqII"
+_REPORT = "=qqIHH"
 _REPORT_LASTS_NS = 1_000_000_000
 _FLOCK = "hhqqi4x"
 
@@ -25,26 +30,41 @@ class Charged(Struct, frozen=True):
 
     memory_bytes: int
     processes: int
-    # These three outlast the processes. They are 0 in a usage file of version 1.
+    # The rest outlasts the processes, and is 0 in a usage file of version 1.
     peak_bytes: int = 0
     # Requests that the limit had no room for, also those that the program recovered from.
     refusals: int = 0
     # The largest total that a refused request would have made.
     wanted_bytes: int = 0
+    # What the driver shows beyond `memory_bytes`, which counts against the limit too.
+    unseen_bytes: int = 0
+    # The most of `memory_bytes` since `set_unseen` was last called.
+    recent_peak_bytes: int = 0
 
 
 def charged(usage_path: str) -> Charged | None:
     """Read a usage file. A living process locks the byte that has its slot's number."""
-    with suppress(OSError, struct.error), open(usage_path, "rb", buffering=0) as file:
-        data = file.read(USAGE_HEAD_BYTES + SLOT_BYTES * MOST_PROCESSES)
+    with suppress(OSError, KeyError), open(usage_path, "rb", buffering=0) as file:
+        data = file.read(max(_LAYOUTS) + 1)
+        head_bytes, slot_bytes = _LAYOUTS[len(data)]
         count, *record = struct.unpack_from(_USAGE_HEAD, data)
         sizes = [
-            struct.unpack_from("=Q", data, USAGE_HEAD_BYTES + SLOT_BYTES * at)[0]
+            struct.unpack_from("=Q", data, head_bytes + slot_bytes * at)[0]
             for at in range(min(count, MOST_PROCESSES))
             if _is_locked(file.fileno(), at)
         ]
         return Charged(min(sum(sizes), _MOST), len(sizes), *(min(n, _MOST) for n in record))
     return None
+
+
+def set_unseen(usage_path: str, unseen_bytes: int) -> None:
+    """Charge this much beside the processes' own charges, and begin a new recent peak.
+
+    A file of version 1 is left alone, since its limiter knows neither figure.
+    """
+    with suppress(OSError), open(usage_path, "r+b", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size == max(_LAYOUTS):
+            os.pwrite(file.fileno(), struct.pack("=QQ", unseen_bytes, 0), _UNSEEN_AT)
 
 
 def _is_locked(fd: int, offset: int) -> bool:

@@ -13,7 +13,7 @@ LIMITS_VERSION = 2
 # For a whole device beside shares.
 _UNLIMITED_BYTES = 1 << 51
 _HEAD = r"gpuyard-limits ([12])\nholder (\S+) priority=(-?\d+) strict=([01]) context=(-?\d+)\n"
-_DEVICE = r"device (\S+) ([\w-]+) key=(\S+) memory=(\d+) compute=(\d+)\n"
+_DEVICE = r"device (\S+) ([\w-]+) key=(\S+) memory=(\d+) compute=(\d+)(?: units=(\d+)/(\d+))?\n"
 
 
 class DeviceLimit(Struct, frozen=True):
@@ -22,6 +22,16 @@ class DeviceLimit(Struct, frozen=True):
     key: str
     memory_bytes: int
     compute_percent: int
+    # With a mask of compute units: how many it has, and how many the device has. Otherwise 0.
+    masked_units: int = 0
+    units: int = 0
+
+    def encode(self) -> str:
+        units = f" units={self.masked_units}/{self.units}" if self.units else ""
+        return (
+            f"device {self.vendor} {self.name} key={self.key} "
+            f"memory={self.memory_bytes} compute={self.compute_percent}{units}"
+        )
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -45,11 +55,7 @@ class Limits(Struct, frozen=True, kw_only=True):
                 f"gpuyard-limits {self.version}",
                 f"holder {self.holder} priority={self.priority} strict={self.strict:d} "
                 f"context={context}",
-                *(
-                    f"device {each.vendor} {each.name} key={each.key} "
-                    f"memory={each.memory_bytes} compute={each.compute_percent}"
-                    for each in self.devices
-                ),
+                *(device.encode() for device in self.devices),
             ]
         ).encode()
         return b"%b\nend %d\n" % (body, adler32(body))
@@ -66,8 +72,8 @@ class Limits(Struct, frozen=True, kw_only=True):
             strict=head[4] == "1",
             context_bytes=None if int(head[5]) < 0 else int(head[5]),
             devices=tuple(
-                DeviceLimit(vendor, name, key, int(memory), int(compute))
-                for vendor, name, key, memory, compute in re.findall(_DEVICE, text)
+                DeviceLimit(vendor, name, key, *(int(figure or 0) for figure in figures))
+                for vendor, name, key, *figures in re.findall(_DEVICE, text)
             ),
         )
         return limits if limits.encode() == data else None
@@ -93,10 +99,18 @@ def device_limits(grants: Sequence[Grant], inventory: Inventory) -> tuple[Device
             key=_key(device),
             memory_bytes=(is_share(grant) and grant.memory_bytes) or _UNLIMITED_BYTES,
             compute_percent=0 if grant.compute_units else grant.compute_percent or 0,
+            masked_units=_unit_count(grant.compute_units),
+            units=(grant.compute_units and device.compute_units) or 0,
         )
         for grant in grants
         if (device := by_id[grant.device_id]).vendor in VENDORS
     )
+
+
+def _unit_count(ranges: str | None) -> int:
+    """How many units a mask such as "0-71,80-87" has."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", ranges or "")
+    return sum(int(last or first) - int(first) + 1 for first, last in spans)
 
 
 def _key(device: Device) -> str:

@@ -15,6 +15,8 @@ from gpuyard.model.errors import quote
 
 # Gives a regular file's mode and content, which can only be read forwards, or raises OSError.
 Opener = Callable[[str], AbstractContextManager[tuple[int, IO[bytes]]]]
+# Beside a file's mode: it has capabilities, which its caller lacks.
+_RAISES_CAPABILITIES = 1 << 20
 _MACHINES = {"x86_64": 62, "aarch64": 183}
 _HEAD_BYTES = 4096
 _PT_INTERP = 3
@@ -38,7 +40,11 @@ def open_on_host(path: str) -> Iterator[tuple[int, IO[bytes]]]:
     if not os.path.isfile(path):
         raise FileNotFoundError(path)
     with open(path, "rb") as file:
-        yield os.fstat(file.fileno()).st_mode, file
+        mode = os.fstat(file.fileno()).st_mode
+        with suppress(OSError):
+            if os.getuid() and os.getxattr(file.fileno(), "security.capability"):
+                mode |= _RAISES_CAPABILITIES
+        yield mode, file
 
 
 def obstacle(command: Sequence[str], files: Files) -> str:
@@ -93,6 +99,8 @@ def _read_program(program: str, files: Files) -> str | list[str]:
                 return os.fsdecode(line).split() or ["/bin/sh"]
             if files.variables and mode & (stat.S_ISUID | stat.S_ISGID):
                 return "changes its user, and so ignores the variable that loads the limiter"
+            if files.variables and mode & _RAISES_CAPABILITIES:
+                return "has file capabilities, and so ignores the variable that loads the limiter"
             if os.path.basename(program) == "env":
                 return []
             with suppress(struct.error):

@@ -128,6 +128,16 @@ CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device) {
 CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) {
     return cuDeviceGetDefaultMemPool(pool, device);
 }
+/* As with driver 580, a pool does not tell where it is. */
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type) {
+    static CUmemoryPool of_host;
+    LOCKED;
+    if (gpu_of(*location)) return cuDeviceGetDefaultMemPool(pool, location->id);
+    return *pool = of_host = of_host ?: &pools[pool_count++], OK;
+}
+CUresult cuMemGetMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type) {
+    return cuMemGetDefaultMemPool(pool, location, type);
+}
 CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
     LOCKED;
     (*pool = &pools[pool_count++])->gpu = gpu_of(properties->location);

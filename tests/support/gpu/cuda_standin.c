@@ -19,9 +19,7 @@
 #define MOST_GPUS 8
 #define THREADS (16 * 2048)
 /* With its usual limits, and before any code is loaded. */
-#ifndef CONTEXT_BYTES
 #define CONTEXT_BYTES (64 << 20)
-#endif
 #define TRY(call) do { CUresult status_ = (call); if (status_) return status_; } while (0)
 
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
@@ -234,7 +232,8 @@ CUresult cuGetProcAddress_v2(const char *name, void **address, int version, cuui
         STREAMED(cuGraphLaunch, 10000, 10000) SAME(cuDeviceGraphMemTrim, 11040)
         STREAMED(cuLaunchKernel, 4000, 7000) STREAMED(cuLaunchKernelEx, 11060, 11060)
         STREAMED(cuLaunchCooperativeKernel, 9000, 9000) SAME(cuCtxAttach, 2000) SAME(cuCtxDetach, 2000)
-        SAME(cuCtxSetLimit, 3010) SAME(cuCtxGetLimit, 3010)
+        SAME(cuCtxSetLimit, 3010) SAME(cuCtxGetLimit, 3010) SAME(cuMemGetMemPool, 13000)
+        SAME(cuMemGetDefaultMemPool, 13000)
     };
     *address = NULL;
     for (size_t at = 0; at < sizeof entries / sizeof *entries; at++)

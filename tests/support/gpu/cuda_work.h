@@ -68,6 +68,27 @@ static CUresult prepare(struct function *function, CUcontext context) {
     return function->is_loaded = 1, OK;
 }
 
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction handle) {
+    if (attribute != CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
+    struct function *function = function_of(handle);
+    if (function && function->is_library_kernel) return CUDA_ERROR_INVALID_HANDLE;
+    return *value = function ? function->stack_bytes : 0, OK;
+}
+CUresult cuKernelGetAttribute(int *value, CUfunction_attribute attribute, CUkernel handle, CUdevice device) {
+    struct function *function = function_of((CUfunction)handle);
+    if (!function || !function->is_library_kernel) return CUDA_ERROR_INVALID_HANDLE;
+    return *value = function->stack_bytes, check(device);
+}
+
+static struct kernel short_kernel(void **parameters) { return (struct kernel){1000}; }
+CUfunction standin_function(int stack_bytes, int code_mib, int is_library_kernel) {
+    static struct function made[64];
+    static atomic_int count;
+    struct function *function = &made[count++];
+    *function = (struct function){short_kernel, stack_bytes, (int64_t)code_mib << 20, is_library_kernel};
+    return function_handle(function);
+}
+
 static CUresult launch_kernel(CUfunction handle, unsigned last_block_size, void **parameters,
                               CUstream stream) {
     if (last_block_size != 1) return CUDA_ERROR_INVALID_VALUE;

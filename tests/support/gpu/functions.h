@@ -17,6 +17,8 @@ struct function {
     struct kernel (*describe)(void **parameters);
     /* For each thread, and in all. */
     int64_t stack_bytes, code_bytes;
+    /* It is a CUkernel, which a launch takes in place of a CUfunction. */
+    int is_library_kernel;
     int is_loaded;
 };
 
@@ -28,6 +30,8 @@ static inline struct function *function_of(CUfunction handle) {
     return (uintptr_t)handle & FUNCTION_BIT ? (void *)((uintptr_t)handle ^ FUNCTION_BIT) : NULL;
 }
 
+/* A short kernel with these needs. */
+CUfunction standin_function(int stack_bytes, int code_mib, int is_library_kernel);
 /* Adds 1 to a signal, from the host. */
 void standin_signal(int signal);
 /* How long this process's kernels have worked on a device, and how long they have only spun. */

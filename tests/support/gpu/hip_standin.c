@@ -1,7 +1,6 @@
 /* A stand-in libamdhip64.so on the same model, with only the hip names exported. Like the real one,
  * it calls its own exported functions, and its hipGetProcAddress is dlsym. */
 #define SELECTOR "ROCR_VISIBLE_DEVICES"
-#define CONTEXT_BYTES 0
 #define REUSES_ADDRESSES 0
 #include <dlfcn.h>
 
@@ -45,7 +44,9 @@ HIP(hipGetDeviceCount, (int *count), cuDeviceGetCount(count))
 HIP(hipDeviceGetUuid, (char *uuid, int ordinal), const char *id = gpus[visible(ordinal)].id;
     strncpy(uuid, *id == 'G' ? id + 4 : "XX", 16), OK)
 HIP(hipDeviceTotalMem, (size_t *a, int b), cuDeviceTotalMem_v2(a, b))
-HIP(hipGetDevicePropertiesR0600, (size_t *a, int b), hipDeviceTotalMem(a + 288 / 8, b))
+HIP(hipDeviceGetAttribute, (int *a, int b, int c), *a = b == 63 ? 304 : 7, OK)
+HIP(hipGetDevicePropertiesR0600, (size_t *a, int b), hipDeviceGetAttribute((int *)a + 388 / 4, 63, b),
+    hipDeviceTotalMem(a + 288 / 8, b))
 HIP(hipDeviceReset, (void), pools[visible(chosen)].is_destroyed = 1;
     cuDevicePrimaryCtxReset_v2(visible(chosen)))
 HIP(hipMemGetInfo, (size_t *a, size_t *b), cuMemGetInfo_v2(a, b))
