@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import re
 import shlex
 import signal
 import struct
@@ -13,7 +14,7 @@ import pytest
 
 from gpuyard.system.sysfs import read_table
 from tests.support.cli import GPUYARD, eventually
-from tests.support.engines import IMAGE
+from tests.support.engines import IMAGE, Proxy
 from tests.support.terminal import Terminal
 
 RUN = "run", "--image", IMAGE
@@ -156,3 +157,20 @@ def test_a_large_log_is_never_held_in_memory(cli, engine):
     for _ in range(7900):
         assert len(reader.stdout.readline()) == 8001
     assert read_table(f"/proc/{reader.pid}/status")["VmHWM"] < 50 << 10
+
+
+@pytest.mark.only_on("docker26")
+def test_no_output_is_lost_between_restarts_when_logs_have_whole_seconds(
+    cli, engine, tmp_path_factory
+):
+    """Podman 4 stamps its logs so."""
+
+    def without_fractions(answer):
+        return re.sub(rb"(T[0-9:]{8})\.[0-9]{9}Z ", rb"\1.000000000Z ", answer)
+
+    coarse = Proxy(tmp_path_factory.mktemp("p") / "s", engine.socket, without_fractions)
+    cli.env[engine.variable] = coarse.address
+    flags = "--rm", "--image", IMAGE, "--restart", "on-failure:3"
+    result = cli("run", *flags, "sh", "-c", "echo one; echo two; exit 3", status=3)
+    assert result.stdout.split() == ["one", "two"] * 4
+    coarse.close()

@@ -71,7 +71,8 @@ class LogReader:
         self._query["tail"] = "all" if tail is None else tail
         if since is not None:
             self._query["since"] = f"{since:.6f}"
-        self._last_stamp = b""
+        # The latest frame's time, and how many frames have had it. Podman 4 gives whole seconds.
+        self._last_stamp, self._last_stamp_count = b"", 0
 
     def read(self, *, follow: bool, resumable: bool) -> Iterator[list[Output]]:
         """An engine ends a followed log when the container does, also if it then restarts."""
@@ -79,6 +80,7 @@ class LogReader:
         query = self._query | {"follow": int(follow), "timestamps": int(is_stamped)}
         began = time.time()
         seen_ns = nanoseconds(self._last_stamp) if self._last_stamp else 0
+        repeats_left = self._last_stamp_count
         if seen_ns:
             query |= {"tail": "all", "since": seen_ns // 10**9}
         with closing(self._api.open("GET", f"{self._member.path}/logs", query)) as stream:
@@ -86,10 +88,14 @@ class LogReader:
                 if not is_stamped or self._member.tty:
                     yield batch
                     continue
-                while seen_ns and batch and nanoseconds(_stamp(batch[0])) <= seen_ns:
-                    del batch[0]
-                if batch:
-                    seen_ns, self._last_stamp = 0, _stamp(batch[-1])
+                while seen_ns and batch:
+                    frame_ns = nanoseconds(_stamp(batch[0]))
+                    if frame_ns > seen_ns or (frame_ns == seen_ns and not repeats_left):
+                        seen_ns = 0
+                    else:
+                        repeats_left -= frame_ns == seen_ns
+                        del batch[0]
+                self._note_stamps(batch)
                 if not self._keeps_stamps:
                     batch = [(fd, data.partition(b" ")[2]) for fd, data in batch]
                 yield batch
@@ -98,6 +104,12 @@ class LogReader:
                 "tail": "all",
                 "since": f"{time.time() if self._member.tty else began:.6f}",
             }
+
+    def _note_stamps(self, batch: Iterable[Output]) -> None:
+        for stamp in map(_stamp, batch):
+            if stamp != self._last_stamp:
+                self._last_stamp, self._last_stamp_count = stamp, 0
+            self._last_stamp_count += 1
 
 
 def _stamp(output: Output) -> bytes:
