@@ -1,6 +1,7 @@
 """What the Kubernetes backend decides before it calls a cluster."""
 
 import json
+import shlex
 import threading
 
 import httpx2
@@ -11,6 +12,8 @@ from gpuyard.backends.kubernetes.api import Api, Follower
 from gpuyard.backends.kubernetes.credentials import find_login
 from gpuyard.backends.kubernetes.naming import dns_label
 from gpuyard.backends.kubernetes.streams import LogReader
+from tests.support.cli import GPUYARD
+from tests.support.terminal import Terminal
 
 RUN = "run", "--on", "kubernetes", "--image", "x", "--gpus", "0"
 
@@ -42,6 +45,19 @@ def test_an_unreachable_cluster_and_an_unknown_context(no_cluster):
     assert "does not answer" in line
     assert "Did you mean 'c'" in no_cluster(*RUN, "--context", "cc", status=125).stderr
     assert no_cluster("ps").stderr == ""
+
+
+def test_manifests_are_masked_on_a_terminal_and_whole_in_a_pipe(no_cluster):
+    no_cluster.env["PASSED"] = "hunter2"
+    words = *RUN, "--dry-run", "-e", "HF_TOKEN=hunter2", "-e", "PASSED"
+    forms = "hunter2", "aHVudGVyMg=="
+    piped = no_cluster(*words).stdout
+    terminal = Terminal(no_cluster.env)
+    terminal.type(f"{shlex.join([GPUYARD, *words])}\n", "secrets are masked")
+    shown = terminal.type("", "prompt> ")
+    terminal.hang_up()
+    assert [(each in piped, each in shown) for each in forms] == [(True, False)] * 2
+    assert '"HF_TOKEN"' in shown
 
 
 def test_a_dry_run_without_gpus_needs_no_cluster_and_keeps_text_literal(no_cluster):

@@ -67,10 +67,11 @@ def test_the_loaders_cache_has_the_driver_and_the_images_own_entries(cli, engine
     assert engine.leftovers() == []
 
 
-def test_a_mounted_etc_is_not_written_to(cli, nvidia, tmp_path):
+def test_a_mounted_etc_is_not_written_to(cli, nvidia, sysfs, tmp_path):
+    sysfs.write("etc/OpenCL/vendors", **{"nvidia.icd": "the host's"})
     (etc := tmp_path / "etc").mkdir()
     cli("run", "--rm", "--image", IMAGE, "-v", f"{etc}:/etc", "true")
-    assert not (etc / "ld.so.cache").exists()
+    assert not {"ld.so.cache", "OpenCL"} & {path.name for path in etc.iterdir()}
 
 
 @pytest.mark.only_on("docker26", "podman")

@@ -138,6 +138,21 @@ def test_a_forwarded_socket_of_another_machine_is_refused(cli, engine, tmp_path_
     forwarded.close()
 
 
+@pytest.mark.only_on("docker26")
+def test_a_pull_that_fails_midway_is_explained_by_its_error_detail(cli, engine, tmp_path_factory):
+    """Newer versions of the API deprecate the `error` beside it."""
+    failure = b'HTTP/1.0 200 OK\r\n\r\n{"errorDetail": {"message": "no space left on device"}}\n'
+
+    def failing(answer):
+        return failure if b"manifest" in answer else answer
+
+    edited = Proxy(tmp_path_factory.mktemp("p") / "s", engine.socket, failing)
+    cli.env[engine.variable] = edited.address
+    stderr = cli("run", "--image", f"{PUBLIC}/absent:1", status=125).stderr
+    assert f"cannot pull {PUBLIC}/absent:1: no space left on device" in stderr
+    edited.close()
+
+
 def test_a_dry_run_prints_what_is_sent_and_makes_nothing(cli, engine):
     flags = "--image", IMAGE, "--gpus", "2", "-e", "A=1", "--shm-size", "1Gi", "-p", "8080:80"
     (request,) = cli.json("run", "--dry-run", *flags)["containers"].values()

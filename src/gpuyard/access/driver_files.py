@@ -88,10 +88,11 @@ def _loadable_names(
     found: dict[str, str] = {}
     for file, source in files.items():
         names = [name for name, target in links if target == source and name != file]
+        names += row.library_aliases.get(_stem(file), ())
         # A file whose only link is the linker's `.so` is loaded by its own name.
         if all(name.endswith(".so") for name in names):
             names.append(file)
-        found |= dict.fromkeys([*names, *row.library_aliases.get(_stem(file), ())], source)
+        found |= dict.fromkeys(names, source)
     return found
 
 

@@ -40,14 +40,13 @@ def hook_path(folders: Iterable[str]) -> str | None:
     """
     if not os.path.exists(HELPER_SOURCE):
         return None
-    fit = (folder for folder in map(os.path.realpath, folders) if _can_hold_a_hook(folder))
+    fit = (folder for folder in map(os.path.abspath, folders) if _can_hold_a_hook(folder))
     return next((f"{folder}/{HOOK_NAME}" for folder in fit), None)
 
 
 def _can_hold_a_hook(folder: str) -> bool:
-    existing = [
-        path for path in (PurePath(folder), *PurePath(folder).parents) if os.path.exists(path)
-    ]
+    names = PurePath(folder), PurePath(os.path.realpath(folder))
+    existing = [path for name in names for path in (name, *name.parents) if os.path.exists(path)]
     for found in map(os.stat, existing):
         is_open = found.st_mode & 0o022 and not found.st_mode & stat.S_ISVTX
         if is_open or found.st_uid not in (0, os.geteuid()):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.access.edits import Edits
 from gpuyard.access.injection import NO_RUNTIME_DEVICES, ContainerEdits, Means
@@ -96,7 +97,7 @@ def plan(
             _process(container, member, workload, target),
             _limits(container),
             _mounts(container, workload),
-            _devices(edits[container.name], target.engine),
+            _devices(_without_covered(edits[container.name], container), target.engine),
             {"Env": _env(_variables(container, edits[container.name]), who)},
         )
         if container.name in updates and _needs_mounted_cache(container):
@@ -290,6 +291,21 @@ def _mounts(container: Container, workload: Workload) -> Json:
         if mount.engine_volume:
             mounts[mount.path] |= {"Type": "volume", "Source": mount.engine_volume}
     return {"HostConfig": {"Mounts": list(mounts.values()), "Binds": binds}}
+
+
+def _without_covered(edits: ContainerEdits, container: Container) -> ContainerEdits:
+    """Drop the driver's files where the user mounts their own, such as a Vulkan ICD.
+
+    Libraries stay inside a mounted folder, since nothing would run without them.
+    """
+    own_paths = [each.path for each in container.mounts] + [each.path for each in container.files]
+    own_folders = tuple(f"{path}/" for path in own_paths)
+    mounts = {
+        path: source
+        for path, source in edits.mounts.items()
+        if path not in own_paths and (".so" in path or not path.startswith(own_folders))
+    }
+    return replace(edits, mounts=mounts)
 
 
 def _devices(edits: ContainerEdits, engine: Engine) -> Json:
