@@ -32,6 +32,7 @@ _COMMAND_MODULES = {
     "snapshot": "hardware",
     "metrics": "metrics",
     "doctor": "doctor",
+    "selftest": "selftest",
     "cordon": "cordons",
     "uncordon": "cordons",
     "partition": "partitions",

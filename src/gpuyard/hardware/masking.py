@@ -21,9 +21,12 @@ _FACTS = (
     *("vendor", "state", "health", "kind", "pcie", "fabric", "name", "profile", "partition_mode"),
     *("pci_address", "cpus", "render_node", "device_nodes", "driver_version", "runtime_version"),
     *("architecture", "variant", "memory_kind", "compute_capability", "library_version"),
+    "compute_mode",
 )
 _ID_FIELDS = ("id", "selector", "a", "b")
 _SYSTEM_FOLDERS = ("/dev/", "/sys/", "/proc/", "/usr/", "/lib/", "/lib64/")
+# A traceback needs the part of a path that lies within an installed package, or within ours.
+_IN_PACKAGE = r"(.*)/((?:(?:site|dist)-packages|gpuyard(?:_jobs)?)/[\w/.-]+\.(?:py|so[\d.]*))"
 # What a driver's own text may hold. Of those that start at one place, the first is taken.
 _IN_TEXT = {
     "path": r"(?<![\w.])/[^\s:;,'\"()]+",
@@ -40,8 +43,7 @@ _NETWORKS = {4: ipaddress.ip_address("198.18.0.0"), 6: ipaddress.ip_address("200
 
 
 def masked(inventory: Inventory) -> Inventory:
-    """Stand-ins are counted and not hashed, so that no guess at an original can be confirmed."""
-    return msgspec.convert(_Masks(inventory).over(msgspec.to_builtins(inventory)), Inventory)
+    return Masks(inventory).inventory(inventory)
 
 
 def _id_parts(text: str) -> tuple[str, str, str]:
@@ -59,7 +61,9 @@ def _user_names(uids: set[int]) -> Iterator[str]:
     yield from {os.environ.get(name, "") for name in ("USER", "SUDO_USER")} - {"root"}
 
 
-class _Masks:
+class Masks:
+    """Stand-ins are counted and not hashed, so that no guess at an original can be confirmed."""
+
     def __init__(self, inventory: Inventory) -> None:
         self._numbers: dict[str, dict[object, int]] = {}
         devices = list(inventory.walk())
@@ -85,6 +89,23 @@ class _Masks:
         kinds = {"known": _any_of(list(self._words))} | _IN_TEXT
         self._text_pattern = "|".join(f"(?P<{kind}>{each})" for kind, each in kinds.items())
 
+    def inventory(self, inventory: Inventory) -> Inventory:
+        return msgspec.convert(self._over(msgspec.to_builtins(inventory)), Inventory)
+
+    def text(self, text: str) -> str:
+        return self._field("", text)
+
+    def data(self, value: Any) -> Any:
+        """Mask the strings and pids of any JSON data. Its keys are taken to be the program's."""
+        if isinstance(value, dict):
+            return {
+                key: _FIRST_PID + self._number("pid", item) if key == "pid" else self.data(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return list(map(self.data, value))
+        return self.text(value) if isinstance(value, str) else value
+
     def _number(self, kind: str, original: object) -> int:
         known = self._numbers.setdefault(kind, {})
         return known.setdefault(original, len(known) + 1)
@@ -104,7 +125,7 @@ class _Masks:
         parsed = ipaddress.ip_address(address)
         return f"{_NETWORKS[parsed.version] + self._number('address', parsed)}{slash}{length}"
 
-    def over(self, value: Any, field: str = "") -> Any:
+    def _over(self, value: Any, field: str = "") -> Any:
         """A field that is not known here is taken for free text."""
         if field == "processes" and value:
             return list(map(self._process, value))
@@ -113,9 +134,9 @@ class _Masks:
         if field == "nics":
             return [nic | {"name": self._nics[nic["name"]]} for nic in value]
         if isinstance(value, dict):
-            return {key: self.over(item, key) for key, item in value.items()}
+            return {key: self._over(item, key) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.over(item, field) for item in value]
+            return [self._over(item, field) for item in value]
         return self._field(field, value) if isinstance(value, str) else value
 
     def _process(self, process: dict[str, Any]) -> dict[str, Any]:
@@ -157,6 +178,9 @@ class _Masks:
             folder, _, name = text.rpartition("/")
             if text.startswith(_SYSTEM_FOLDERS):
                 return "/".join(self._field("", part) for part in text.split("/"))
+            if package := re.fullmatch(_IN_PACKAGE, text):
+                parts = map(self.text, package[2].split("/"))
+                return "/".join(["", self._named("path", package[1]), *parts])
             if re.fullmatch(r"lib[\w-]+\.so[\d.]*", name):
                 return f"/{self._named('path', folder)}/{self._field('', name)}"
             return f"/{self._named('path', text)}"
