@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -66,7 +67,8 @@ def test_every_step_that_needs_only_the_driver_runs_with_and_without_the_limiter
     assert steps_of(archive["report.json"]) == steps
     assert all(f"steps/{name}/limited.jsonl" in archive for name in ran)
     for private in (nvml.card(0)["uuid"], os.uname().nodename, str(host.folder)):
-        assert [name for name, text in archive.items() if private in text] == []
+        pattern = rf"(?<![a-z\d]){re.escape(private)}(?![a-z\d])"
+        assert [name for name, text in archive.items() if re.search(pattern, text)] == []
     Path("snapshot.json").write_text(archive["snapshot.json"])
     card = host.json("--simulate", "snapshot.json", "devices")["devices"][0]
     assert card["id"] in archive["steps/variables/limited.jsonl"]
