@@ -199,7 +199,8 @@ def test_c2_the_vendors_runtime_is_told_the_grant_whatever_the_image_asks(
     ]
 
 
-def test_c2_an_images_wish_for_every_device_is_overridden_in_each_container(apply, engine):
+def test_c2_an_images_wish_for_every_device_is_overridden_in_each_container(apply, cli, engine):
+    cli.env["GPUYARD_SIMULATE"] = "mixed"
     names = "NVIDIA_VISIBLE_DEVICES", "AMD_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
     image = engine.derive_image("localhost/greedier", *(f"ENV {name}=all" for name in names))
     printer = {"image": image, "command": ["sh", "-c", "echo $" + " $".join(names)]}

@@ -163,10 +163,10 @@ def test_a_large_log_is_never_held_in_memory(cli, engine):
 def test_no_output_is_lost_between_restarts_when_logs_have_whole_seconds(
     cli, engine, tmp_path_factory
 ):
-    """Podman 4 stamps its logs so."""
+    """Podman 4 stamps its logs so. Whole minutes make sure that attempts share a stamp."""
 
     def without_fractions(answer):
-        return re.sub(rb"(T[0-9:]{8})\.[0-9]{9}Z ", rb"\1.000000000Z ", answer)
+        return re.sub(rb"(T[0-9:]{5}):[0-9.]{12}Z ", rb"\1:00.000000000Z ", answer)
 
     coarse = Proxy(tmp_path_factory.mktemp("p") / "s", engine.socket, without_fractions)
     cli.env[engine.variable] = coarse.address

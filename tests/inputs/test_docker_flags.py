@@ -65,6 +65,7 @@ def test_the_first_word_is_an_image_only_where_it_cannot_be_a_command(line, imag
         ("--runtime nvidia -e NVIDIA_VISIBLE_DEVICES=all", 1, ""),
         ("--gpus 0 -e NVIDIA_VISIBLE_DEVICES=all --device /dev/nvidia3", 0, ""),
         ("-e NVIDIA_VISIBLE_DEVICES=4,5 -e CUDA_VISIBLE_DEVICES=0,1", 2, "4 5"),
+        ("--gpus device=4 -e NVIDIA_VISIBLE_DEVICES=4", 1, "4"),
         ("--gpus all -e CUDA_VISIBLE_DEVICES=6,7", "all", "6 7"),
         ("--gpus 2 -e HIP_VISIBLE_DEVICES=0,1", 2, ""),
     ],

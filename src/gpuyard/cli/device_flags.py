@@ -40,7 +40,8 @@ def gpu_request(
     for name in _selecting_variables(env) if flags["image"] else ():
         ids, known_count = env[name].split(","), count or str(len(named) or 1)
         is_relative = name not in _runtime_variables()
-        if ids == ["all"] or (is_relative and _is_every_ordinal(ids, known_count)):
+        repeats_request = _is_every_ordinal(ids, known_count) if is_relative else ids == named
+        if repeats_request or ids == ["all"]:
             del rest[name]
         elif not (named or choices or count == "0") and ids not in (["none"], ["void"]):
             named = rest.pop(name).split(",")
