@@ -78,6 +78,10 @@ def test_bad_input_is_refused_before_anything_is_written(cli, words, said):
     assert list(cli.folder.glob("*.tar.gz*")) == []
 
 
+def test_an_unknown_device_is_bad_input(host):
+    assert "7" in host(*SELFTEST, "--device=7", status=2).stderr
+
+
 def test_only_skipped_steps_are_no_pass(host):
     result = host(*SELFTEST, "--only=jax-*", status=1)
     assert "jax-default, jax-async, jax-platform: jax is not installed" in result.stdout
@@ -165,7 +169,7 @@ main()
 
 
 def test_the_time_limit_ends_a_hang_and_fails_what_was_not_run(bad_frameworks):
-    words = "--only=torch-native,torch-async", "--time-limit=4s"
+    words = "--only=torch-native,torch-async", "--time-limit=5s"
     steps = steps_of(bad_frameworks(*AS_JSON, *words, status=1).stdout)
     assert "at the time limit" in steps["torch-native"]["unlimited"]["error"]
     assert "left no time" in steps["torch-async"]["limited"]["error"]

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shlex
 import subprocess
 import zlib
@@ -67,7 +68,8 @@ def card_state() -> str:
 
 def driver_errors() -> str:
     """Return the kernel log's Xid lines, in which the driver reports a card's faults."""
-    return "".join(x for x in output_of(["dmesg"]).splitlines(keepends=True) if "NVRM: Xid" in x)
+    lines = re.findall(r".*NVRM: Xid.*\n", output_of(["dmesg"]))
+    return re.sub(r" pid=[^,\n]*, name=[^,\n]*,", "", "".join(lines))
 
 
 def output_of(command: Sequence[str]) -> str:

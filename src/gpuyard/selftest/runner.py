@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.settings import Settings
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import GpuyardError, InvalidInput
 from gpuyard.model.requests import Gpus
 from gpuyard.selftest import facts
 from gpuyard.selftest.archive import Archive
@@ -28,8 +28,10 @@ from gpuyard.selftest.trial import Skipped, Terms, Trial
 from gpuyard.selftest.workers import StepFailure
 from gpuyard.yard.facade import Yard
 
-# What the other steps must leave for the last, and the least in which a run is worth starting.
-_LAST_STEP_SECONDS, _LEAST_SECONDS = 25, 2
+# A step leaves this much for each that follows, or half of what is left, so that a few that hang
+# do not use up the time of all the others.
+_KEPT_SECONDS = 20
+_SHORTEST_RUN_SECONDS = 2
 
 
 class Order(Struct, frozen=True, kw_only=True):
@@ -64,6 +66,8 @@ class SelfTest:
             self._book_and_run()
         except GpuyardError as error:
             self.report.error = f"{error.cause.removesuffix('.')}. {error.remedy}".strip()
+            if isinstance(error, InvalidInput):
+                raise
             self._archive.add_text("doctor.txt", facts.output_of([*GPUYARD, "doctor"]))
         except KeyboardInterrupt:
             self.report.error = "The self-test was interrupted."
@@ -89,11 +93,10 @@ class SelfTest:
             self.report.steps = [StepResult(name=step.name) for step in order.steps]
             self._tell(f"testing {' and '.join(self.report.cards)}")
             end_at = time.monotonic() + order.limit_seconds
-            kept_seconds = min(_LAST_STEP_SECONDS, order.limit_seconds / 10)
-            for step, result in zip(order.steps, self.report.steps, strict=True):
-                began_at = time.monotonic()
-                own_end_at = end_at if step is order.steps[-1] else end_at - kept_seconds
-                self._run_step(testbed, step, result, own_end_at)
+            for at, (step, result) in enumerate(zip(order.steps, self.report.steps, strict=True)):
+                began_at, following = time.monotonic(), len(order.steps) - 1 - at
+                kept_seconds = min(_KEPT_SECONDS * following, (end_at - began_at) / 2)
+                self._run_step(testbed, step, result, end_at - kept_seconds)
                 self._tell(f"{step.name}: {result.outcome} ({time.monotonic() - began_at:.0f} s)")
             self._archive.add_text("nvidia-smi-after.txt", facts.card_state())
             self._archive.add_text("xids.txt", facts.driver_errors())
@@ -114,7 +117,7 @@ class SelfTest:
     def _run_once(self, testbed: Testbed, step: Step, end_at: float, control: Run | None) -> Run:
         terms = self._order.terms
         seconds = min(step.limit_seconds(terms.window_seconds), end_at - time.monotonic())
-        if seconds < _LEAST_SECONDS:
+        if seconds < _SHORTEST_RUN_SECONDS:
             return Run(error="the self-test's time limit left no time for it")
         self._save()
         trial = Trial(testbed, terms, seconds, control)

@@ -15,7 +15,7 @@ from typing import Any
 from gpuyard.selftest.testbed import GPUYARD, Testbed
 
 _EXIT_SECONDS = 20.0
-_MOST_STDERR_BYTES = 256 << 10
+_STDERR_END_BYTES = 128 << 10
 
 
 class StepFailure(Exception):
@@ -126,9 +126,13 @@ class Worker:
         self._log("end", job=self.name, status=self._process.returncode)
 
     def stderr(self) -> str:
+        """Return what it printed, without the middle if that is very much."""
         with self._stderr_path.open("rb") as file:
-            file.seek(max(self._stderr_path.stat().st_size - _MOST_STDERR_BYTES, 0))
-            return file.read().decode(errors="replace")
+            printed = file.read(_STDERR_END_BYTES)
+            if self._stderr_path.stat().st_size > 2 * _STDERR_END_BYTES:
+                printed += b"\n[...]\n"
+                file.seek(-_STDERR_END_BYTES, os.SEEK_END)
+            return (printed + file.read()).decode(errors="replace")
 
 
 def _threads_of(pid: int) -> list[dict[str, str]]:
