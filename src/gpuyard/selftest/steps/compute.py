@@ -24,8 +24,8 @@ _BATCH = 5
 class Window:
     """The time over which jobs are measured together. They get a third as long to settle."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.seconds = trial.terms.window_seconds
+    def __init__(self, trial: Trial, stretch: int = 1) -> None:
+        self.seconds = trial.terms.window_seconds * stretch
         begin_at = time.monotonic() + self.seconds / 3
         self.bounds = {"begin_at": begin_at, "end_at": begin_at + self.seconds}
 
@@ -125,7 +125,8 @@ def ranks(trial: Trial) -> None:
         page.truncate(mmap.PAGESIZE)
         for rank, job in enumerate(pair):
             job.call("join", path=page.name, rank=rank)
-    window = Window(trial)
+    # Ranks are held for tenths of a second at a time, which a short window would not average out.
+    window = Window(trial, stretch=2)
     kernels.keep_busy(neighbour, window)
     for job in pair:
         job.send("work_in_step", rounds=kernels.rounds, batch=batch, **window.bounds)
