@@ -59,10 +59,17 @@ def test_time_that_a_neighbour_leaves_idle_is_used(percents):
     assert percents(busy(30), resting) == within_5_points([80, 18])
 
 
-@pytest.mark.parametrize("options", [{"sync": 0}, {"kernel_us": 10_000}, {"kernel_us": 100_000}])
+@pytest.mark.parametrize("options", [{"sync": 0}, {"kernel_us": 10_000}, {"kernel_us": 150_000}])
 def test_a_strict_share_is_capped_on_an_idle_device(percents, options):
     capped = alone(30, strict=True, **options)
     assert percents(capped, from_ms=3000, until_ms=12_000) == within_5_points([30])
+
+
+def test_a_long_kernels_debt_stalls_a_job_for_under_a_second_and_then_no_more(standins):
+    job = alone(30, strict=True, first_ms=3000, until_ms=20_000)
+    early, late = (scenarios.play(standins, job, settle_ms=at)[0][0] for at in (3100, 15_000))
+    assert 0.3 < early.longest_step_seconds < 1
+    assert late.longest_step_seconds < 0.1
 
 
 def test_a_workload_without_a_compute_share_gets_what_is_not_booked(percents):

@@ -61,7 +61,7 @@ def test_masks_are_well_formed_aligned_and_disjoint_as_shares_come_and_go(shape,
         grants = place(host, uses, Request(count=count, memory_bytes=1, compute_percent=percent))
         if isinstance(grants, Refusal):
             continue
-        env = edits_for(grants, Gpus(), inventory, VENDORS).env
+        env = edits_for(grants, Gpus(), inventory, VENDORS, "numbers").env
         masks, seen = read_mask(env["HSA_CU_MASK"]), env["ROCR_VISIBLE_DEVICES"].split(",")
         assert sorted(masks) == list(range(count))
         for mask in masks.values():
@@ -110,7 +110,14 @@ print(count.value, properties[388 // 4], other.value)
 
 
 @pytest.mark.parametrize(
-    ("kept", "mask"), [("0,1", "0:0-151;1:72-223"), ("1", "0:72-223"), ("1,0", "0:72-223;1:0-151")]
+    ("kept", "mask"),
+    [
+        ("names", "0:0-151;1:72-223"),
+        ("names[1:]", "0:72-223"),
+        ("names[::-1]", "0:72-223;1:0-151"),
+        ("['1']", "0:72-223"),
+        ("['GPU-0123456789abcdef', names[0]]", "1:0-151"),
+    ],
 )
 def test_a_mask_stays_with_its_card_when_a_launcher_narrows_the_devices(cli, tmp_path, kept, mask):
     """The stand-in ROCr shows the variable as it finds it when it starts."""
@@ -124,7 +131,7 @@ def test_a_mask_stays_with_its_card_when_a_launcher_narrows_the_devices(cli, tmp
     code = f"""
 import ctypes, os
 rocr, names = ctypes.CDLL("{library}"), os.environ["ROCR_VISIBLE_DEVICES"].split(",")
-os.environ["ROCR_VISIBLE_DEVICES"] = ",".join(names[at] for at in [{kept}])
+os.environ["ROCR_VISIBLE_DEVICES"] = ",".join({kept})
 rocr.hsa_init()
 """
     flags = "--gpus", "2", "--device", "3,5", "--gpu-compute", "50"

@@ -1,5 +1,7 @@
 """Workloads whose kernels wait for each other across cards, on the stand-in's virtual clock."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.scenarios import Workload, alone, busy, play, ranks
@@ -37,6 +39,7 @@ def test_ranks_with_a_strict_share(standins, count, options):
         (4, 20, {}),
         (2, 20, SHORT),
         (2, 50, SHORT),
+        (2, 20, {"kernel_us": 200, "rest_us": 2000}),
         (2, 20, {"kernel_us": 200, "uneven": 1, "sync": 0}),
     ],
 )
@@ -68,6 +71,15 @@ def test_ranks_that_are_not_alike(standins, processes, busy_cards):
     job, *others = play(standins, workload, *neighbours(80, busy_cards))
     assert_gets_its_share(job, 20)
     assert_keep_theirs(others, 80)
+
+
+def test_ranks_within_their_share_are_no_slower_than_with_no_limiter(standins):
+    job = ranks(20, 2, rest_us=100_000)
+    held, free = (
+        play(standins, replace(job, has_limiter=has), *neighbours(80, 2))[0][0]
+        for has in (True, False)
+    )
+    assert held.steps >= 0.95 * free.steps
 
 
 def test_two_jobs_on_the_same_cards_take_turns(standins):

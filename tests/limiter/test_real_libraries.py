@@ -68,3 +68,34 @@ print(json.dumps([sorted(owners), lacking, errors]))
     bare, held = bare_and_held(cli, "amd", "lib/libamdhip64.so", code, hip_symbols())
     assert bare[0][0].startswith("libamdhip64.so")
     assert held == [["libgpuyard-hip.so"], [], bare[2]]
+
+
+def test_libcuda_gives_our_hooks_also_to_the_loader_itself_after_a_deep_binding(cli):
+    code = """
+import os
+libc, pointer = ctypes.CDLL("libc.so.6"), ctypes.c_void_p
+libc.dlvsym.restype = pointer
+def libcs_dlsym():
+    return libc.dlvsym(pointer(libc._handle), b"dlsym", b"GLIBC_2.2.5")
+look_up = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_char_p)(libcs_dlsym())
+ctypes.CDLL("libm.so.6", os.RTLD_DEEPBIND)
+found = [libcs_dlsym(), *(look_up(library._handle, symbol.encode()) for symbol in asked)]
+print(json.dumps([sorted(set(map(owner, found))), library.cuMemAlloc_v2(out, 1)]))
+"""
+    symbols = [hook[0] for hook in cuda_hooks()]
+    bare, held = bare_and_held(cli, "nvidia", "cuda-compat/libcuda.so.1", code, symbols)
+    assert len(bare[0]) == 2
+    assert held == [["libgpuyard-cuda.so"], bare[1]]
+
+
+def test_hip_starts_rocr_with_the_mask_of_the_card_at_its_new_place(cli):
+    code = """
+import os
+os.environ["ROCR_VISIBLE_DEVICES"] = "GPU-0123456789abcdef," + os.environ["ROCR_VISIBLE_DEVICES"]
+library.hipInit(0)
+getenv = ctypes.CDLL(None).getenv
+getenv.restype = ctypes.c_char_p
+print(json.dumps([os.environ["HSA_CU_MASK"], getenv(b"HSA_CU_MASK").decode()]))
+"""
+    _, (given, used) = bare_and_held(cli, "amd", "lib/libamdhip64.so", code, [])
+    assert (given[:2], used) == ("0:", f"1:{given[2:]}")

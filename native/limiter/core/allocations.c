@@ -23,7 +23,8 @@ static void refund(const struct entry *entry) {
     struct device *device = &this_process()->devices[entry->position];
     if (entry->kind == POOLED) release_pooled(entry);
     else budget_adjust(device, -(i64)entry->bytes);
-    if (entry->kind == CONTEXT || entry->kind == GROWTH) budget_count_overhead(device, -(i64)entry->bytes);
+    if (entry->kind == CONTEXT || entry->kind == GROWTH)
+        budget_count_overhead(device, -(i64)entry->bytes);
     if (entry->kind == CONTEXT) device->contexts--;
 }
 
@@ -147,8 +148,10 @@ status on_memory_info(status (*real)(size_t *, size_t *), size_t *free_bytes, si
     struct device *device = device_at(ordinal);
     bool has_room = device && charge_unseen_context(device, context);
     struct balance balance = device ? budget_balance(device) : (struct balance){0};
-    if (free_bytes) *free_bytes = has_room ? MIN(*free_bytes, balance.limit_bytes - balance.used_bytes) : 0;
-    if (total_bytes && device) *total_bytes = MIN(*total_bytes, balance.limit_bytes - balance.overhead_bytes);
+    if (free_bytes)
+        *free_bytes = has_room ? MIN(*free_bytes, balance.limit_bytes - balance.used_bytes) : 0;
+    if (total_bytes && device)
+        *total_bytes = MIN(*total_bytes, balance.limit_bytes - balance.overhead_bytes);
     return OK;
 }
 

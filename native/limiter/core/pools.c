@@ -252,7 +252,8 @@ status on_create_pool(status (*real)(void **, const struct placement *), void **
                       const struct placement *properties) {
     int ordinal;
     struct device *device = NULL;
-    if (properties && is_on_device(&properties->location, &ordinal) && !(device = device_at(ordinal)))
+    if (properties && is_on_device(&properties->location, &ordinal) &&
+        !(device = device_at(ordinal)))
         return api_out_of_memory();
     struct process *process = this_process();
     take(&process->pools_lock);

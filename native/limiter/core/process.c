@@ -11,9 +11,8 @@
 struct queries queries;
 THREAD_LOCAL int hook_state;
 
-static struct process *_Atomic current;
-/* Only on a kernel before 4.14, which cannot wipe pages at a fork. */
-static _Atomic pid_t checked_pid;
+struct process *_Atomic current_process;
+_Atomic pid_t checked_pid;
 
 static struct process *start_over(struct process *old) {
     struct process *made = take_pages(sizeof *made);
@@ -22,14 +21,15 @@ static struct process *start_over(struct process *old) {
         _exit(125);
     }
     bool is_wiped = !madvise(made, sizeof *made, MADV_WIPEONFORK);
-    if (!atomic_compare_exchange_strong(&current, &old, made)) drop_pages(made, sizeof *made);
+    if (!atomic_compare_exchange_strong(&current_process, &old, made))
+        drop_pages(made, sizeof *made);
     else if (!is_wiped) checked_pid = getpid();
-    return current;
+    return current_process;
 }
 
-struct process *this_process(void) {
+struct process *find_process(void) {
     pid_t pid = checked_pid;
-    struct process *process = current;
+    struct process *process = current_process;
     return process && (!pid || pid == getpid()) ? process : start_over(process);
 }
 

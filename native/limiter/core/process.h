@@ -1,6 +1,8 @@
 /* All that the limiter knows in one process. It is made at the first use of a GPU, starts as
  * zeroes, and is zeroes again in a forked child. */
 #pragma once
+#include <sys/types.h>
+
 #include "driver.h"
 #include "table.h"
 
@@ -53,7 +55,16 @@ struct process {
     const void *_Atomic modest_functions[1 << MODEST_BITS];
 };
 
-struct process *this_process(void);
+/* Only for `this_process`. The pid is set only on a kernel before 4.14, which cannot wipe pages at a
+ * fork. */
+extern struct process *_Atomic current_process;
+extern _Atomic pid_t checked_pid;
+struct process *find_process(void);
+
+static inline struct process *this_process(void) {
+    struct process *process = current_process;
+    return process && !checked_pid ? process : find_process();
+}
 /* The same, with limits no older than REFRESH_NS. */
 struct process *refreshed(void);
 

@@ -30,7 +30,8 @@ bool api_device_key(int ordinal, char key[KEY_BYTES]) {
     unsigned char uuid[16];
     /* Only the newer call tells a MIG instance from its card. */
     if (ASK(device_uuid, uuid, ordinal) && ASK(card_uuid, uuid, ordinal)) return false;
-    for (int at = 0; at < 32; at++) key[at] = "0123456789abcdef"[uuid[at / 2] >> (at % 2 ? 0 : 4) & 15];
+    for (int at = 0; at < 32; at++)
+        key[at] = "0123456789abcdef"[uuid[at / 2] >> (at % 2 ? 0 : 4) & 15];
     key[32] = 0;
     return true;
 }

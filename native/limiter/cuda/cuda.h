@@ -61,8 +61,10 @@ status on_set_limit(status (*real)(int, size_t), int limit, size_t value);
 /* Before a kernel's launch, charges the wider stacks that it needs, or refuses it. */
 status charge_stacks(const void *function);
 
-static inline const void *_Atomic *place_among_modest(struct process *process, const void *function) {
-    return &process->modest_functions[(u64)function * UINT64_C(0x9e3779b97f4a7c15) >> (64 - MODEST_BITS)];
+static inline const void *_Atomic *place_among_modest(struct process *process,
+                                                      const void *function) {
+    return &process->modest_functions[(u64)function * UINT64_C(0x9e3779b97f4a7c15) >>
+                                      (64 - MODEST_BITS)];
 }
 static inline status make_room_for(const void *function) {
     return *place_among_modest(this_process(), function) == function ? OK : charge_stacks(function);
@@ -74,7 +76,7 @@ status on_nvml_memory(status (*real)(void *, struct nvml_memory *), void *handle
 status on_nvml_memory_2(status (*real)(void *, struct nvml_memory_2 *), void *handle,
                         struct nvml_memory_2 *memory);
 
-/* launches.c. A ticket with a track says which event to record after the launch, and for how many. */
+/* launches.c. A ticket with a track names the event to record after the launch. */
 struct ticket {
     struct track *track;
     int side, launches;
@@ -83,8 +85,10 @@ struct ticket wait_for_turn(struct pacing *pacing, const void *function, void *s
 void mark_launch(struct ticket ticket, void *stream);
 
 static inline struct ticket begin_launch(const void *function, void *stream) {
-    struct process *process = refreshed();
-    return process->is_paced ? wait_for_turn(process->pacing, function, stream) : (struct ticket){0};
+    struct process *process = this_process();
+    /* While launches are paced, a meter keeps the limits fresh. */
+    if (!process->is_paced && !(process = refreshed())->is_paced) return (struct ticket){0};
+    return wait_for_turn(process->pacing, function, stream);
 }
 static inline status end_launch(struct ticket ticket, void *stream, status result) {
     if (ticket.track && !result) mark_launch(ticket, stream);

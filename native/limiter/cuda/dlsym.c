@@ -4,9 +4,9 @@
  * RTLD_DEFAULT mean. So ours only chooses where to go, and then jumps there. So does dlopen,
  * which we only watch.
  *
- * A library that is opened with RTLD_DEEPBIND, as Julia's all are, looks in its own dependencies before
- * it looks in us, and so would find libc's dlsym and the driver's functions. In a process that does
- * this, the symbol tables of those two are pointed at ours. */
+ * A library that is opened with RTLD_DEEPBIND, as Julia's all are, looks in its own dependencies
+ * before it looks in us, and so would find libc's dlsym and the driver's functions. In a process
+ * that does this, the symbol tables of those two are pointed at ours. */
 #include <dlfcn.h>
 #include <errno.h>
 
@@ -113,7 +113,8 @@ void redirect_in(void *definition, const char *symbol, void *hook) {
 EARLY __attribute__((used)) void *choose_opener(const char *path, int flags) {
     static void *known;
     if (flags & RTLD_DEEPBIND) {
-        if (!__atomic_load_n(&has_deep_binding, __ATOMIC_RELAXED)) redirect_in(next_dlsym(), "dlsym", own_dlsym);
+        if (!__atomic_load_n(&has_deep_binding, __ATOMIC_RELAXED))
+            redirect_in(next_dlsym(), "dlsym", own_dlsym);
         __atomic_store_n(&has_deep_binding, true, __ATOMIC_RELAXED);
         redirect_driver();
     }

@@ -1,11 +1,12 @@
 /* What a context takes beyond its first charge: larger stacks, heap and printf buffer.
  *
- * A program sets those limits itself, and the driver widens the stacks for a kernel that needs it, as
- * NCCL's do. Each thread that the device can hold has a stack, so a little more for each is a lot. */
+ * A program sets those limits itself, and the driver widens the stacks for a kernel that needs it,
+ * as NCCL's do. Each thread that the device can hold has a stack, so a little more is a lot. */
 #include "cuda.h"
 
 /* A context's first charge covers these. */
-static const u64 USUAL_LIMITS[] = {[STACK_LIMIT] = 1024, [PRINTF_LIMIT] = MIB, [HEAP_LIMIT] = 8 * MIB};
+static const u64 USUAL_LIMITS[] = {
+    [STACK_LIMIT] = 1024, [PRINTF_LIMIT] = MIB, [HEAP_LIMIT] = 8 * MIB};
 
 /* One limit of the current context. */
 struct growth {
@@ -53,16 +54,21 @@ static void settle_growth(const struct growth *growth, u64 bytes, bool may_shrin
 /* Charges what `bytes` are beyond the present charge. */
 static status hold_growth(const struct growth *growth, u64 bytes, u64 *held_bytes) {
     *held_bytes = bytes - MIN(bytes, charged_bytes(growth));
-    return !*held_bytes || charge(growth->device, *held_bytes) ? OK : budget_refuse(growth->device, *held_bytes);
+    if (!*held_bytes || charge(growth->device, *held_bytes)) return OK;
+    return budget_refuse(growth->device, *held_bytes);
 }
 
 status on_set_limit(status (*real)(int, size_t), int limit, size_t value) {
     struct growth growth;
     u64 held_bytes;
-    if ((unsigned)limit >= COUNT_OF(USUAL_LIMITS) || !find_growth(&growth, limit)) return real(limit, value);
+    if ((unsigned)limit >= COUNT_OF(USUAL_LIMITS) || !find_growth(&growth, limit))
+        return real(limit, value);
     status result = hold_growth(&growth, needed_bytes(&growth, value), &held_bytes);
     if (result) return result;
-    if ((result = real(limit, value))) return budget_adjust(growth.device, -(i64)held_bytes), result;
+    if ((result = real(limit, value))) {
+        budget_adjust(growth.device, -(i64)held_bytes);
+        return result;
+    }
     /* The driver may have rounded it. */
     ASK(context_limit, &value, limit);
     settle_growth(&growth, needed_bytes(&growth, value), true, held_bytes);

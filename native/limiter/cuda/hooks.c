@@ -63,7 +63,8 @@ static bool bind_driver(bool wants_nvml) {
 #include "calls.def"
     drop(&binding);
     for (int id = 0; id < HOOK_COUNT; id++) {
-        void *real = is_nvml(hooks[id].symbol) == wants_nvml ? real_dlsym(library, hooks[id].symbol) : NULL;
+        void *real =
+            is_nvml(hooks[id].symbol) == wants_nvml ? real_dlsym(library, hooks[id].symbol) : NULL;
         /* Another thread may have bound the driver meanwhile, and redirected it. */
         if (real && real != hooks[id].own) reals[id] = real;
     }
@@ -98,7 +99,8 @@ void redirect_driver(void) {
     int former_error = errno;
     if (!is_done && bind_driver(false)) {
         for (int id = 0; id < HOOK_COUNT; id++)
-            if (reals[id] && !is_nvml(hooks[id].symbol)) redirect_in(reals[id], hooks[id].symbol, hooks[id].own);
+            if (reals[id] && !is_nvml(hooks[id].symbol))
+                redirect_in(reals[id], hooks[id].symbol, hooks[id].own);
         is_done = true;
     }
     errno = former_error;

@@ -28,13 +28,16 @@ struct wait {
 void api_refreshed(void) {
     struct process *process = this_process();
     bool is_paced = false;
-    for (int at = 0; at < process->count && !is_paced; at++) is_paced = needs_pacing(&process->devices[at]);
+    for (int at = 0; at < process->count && !is_paced; at++)
+        is_paced = needs_pacing(&process->devices[at]);
     if (is_paced && !process->pacing) process->pacing = take_pages(sizeof *process->pacing);
-    if (is_paced && !process->pacing) SAY_ONCE("there is no memory left, so the compute share is not held");
+    if (is_paced && !process->pacing)
+        SAY_ONCE("there is no memory left, so the compute share is not held");
     process->is_paced = is_paced && process->pacing;
 }
 
-/* Under the lock, as are the next four. Starts a new batch if one is due, and may. */
+/* This and the next four are called under the lock. It starts a new batch if one is due and the
+ * last but one has finished. */
 static bool has_room(struct track *track) {
     if (track->is_single && unfinished(track)) return false;
     if (track->in_batch < track->batch_size) return true;
@@ -60,8 +63,9 @@ static struct ticket admit(struct track *track, const void *function) {
 }
 
 /* The gate finds ranks at different places, and one that is ahead spins in a collective until the
- * others get there. So an idle stream gets one more launch each time that work of the workload is
- * still overdue after it has run out. That leaves all ranks at the same place, and the devices free. */
+ * others get there. So a stream that has run out while other work is still overdue gets more: half
+ * of what that has queued, since how much of it is left cannot be seen. That leaves all ranks at
+ * the same place, and the devices free. */
 static bool may_catch_up(struct track *track, const struct gate *gate, const struct wait *wait) {
     i64 most = LEAST_CATCH_UPS + MIN(CATCH_UP_NS / (launch_ns(track) + 1), MOST_CATCH_UPS);
     if (!wait->idle_at_ns || gate->overdue_at_ns < wait->idle_at_ns || track->catch_ups >= most)
@@ -72,9 +76,9 @@ static bool may_catch_up(struct track *track, const struct gate *gate, const str
     return true;
 }
 
-/* An autotuner queues its launches behind a kernel that the host releases afterwards. So a stream that
- * gets nowhere for much longer than its launches take is given more. If all that it has queued are
- * the same as this launch, they are far more likely just to be long. */
+/* An autotuner queues its launches behind a kernel that the host releases afterwards. So a stream
+ * that gets nowhere for much longer than its launches take is given more. If all that it has queued
+ * are the same as this launch, they are far more likely just to be long. */
 static bool is_relieved(struct track *track, const void *function, struct wait *wait, i64 now) {
     u64 queued = unfinished(track);
     bool is_uniform = function == track->function && track->repeats >= queued;
@@ -95,7 +99,10 @@ static bool may_go(struct track *track, const void *function, struct gate *gate,
     if (!wait->progress_at_ns || finished != wait->finished) wait->progress_at_ns = now;
     wait->finished = finished;
     wait->idle_at_ns = unfinished(track) ? 0 : wait->idle_at_ns ?: now;
-    if (track->passes) return track->passes--;
+    if (track->passes) {
+        track->passes--;
+        return true;
+    }
     if (!is_held(gate, now)) {
         track->catch_ups = 0;
         return has_room(track) || is_relieved(track, function, wait, now);
@@ -106,7 +113,8 @@ static bool may_go(struct track *track, const void *function, struct gate *gate,
     return may_catch_up(track, gate, wait) || is_relieved(track, function, wait, now);
 }
 
-static __attribute__((noinline)) struct ticket wait_at_gate(struct pacing *pacing, struct track *track,
+static __attribute__((noinline)) struct ticket wait_at_gate(struct pacing *pacing,
+                                                            struct track *track,
                                                             const void *function) {
     struct gate *gate = workload_gate();
     struct lane *lane = track->lane;
@@ -124,7 +132,8 @@ static __attribute__((noinline)) struct ticket wait_at_gate(struct pacing *pacin
         if (goes && was_held) gate->let_go_at_ns = now;
         if (goes) break;
         was_held = is_held(gate, now);
-        bool is_quiet = was_held && wait.idle_at_ns && !is_within(gate->overdue_at_ns, now, 2 * MILLISECOND);
+        bool is_quiet =
+            was_held && wait.idle_at_ns && !is_within(gate->overdue_at_ns, now, 2 * MILLISECOND);
         sleep_ns(is_quiet ? LONG_SLEEP_NS : SHORT_SLEEP_NS);
     }
     lane->waiters--;
@@ -169,6 +178,7 @@ status on_launch_on_many(status (*real)(struct launch_parameters *, unsigned, un
     for (unsigned at = 0; at < paced; at++)
         tickets[at] = begin_launch(launches[at].function, launches[at].config.stream);
     status result = real(launches, count, flags);
-    for (unsigned at = 0; at < paced; at++) end_launch(tickets[at], launches[at].config.stream, result);
+    for (unsigned at = 0; at < paced; at++)
+        end_launch(tickets[at], launches[at].config.stream, result);
     return result;
 }

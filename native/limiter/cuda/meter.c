@@ -60,8 +60,8 @@ static bool is_launch_held(const struct meter *meter, i64 now) {
     return meter->gate && is_within(meter->gate->waiting_at_ns, now, 2 * TICK_NS);
 }
 
-/* What to charge now. Overdue work beside a held launch may be spinning until that launch goes, which
- * is no debt, or may just be long. Which it was shows in when it ends. */
+/* What to charge now. Overdue work beside a held launch may be spinning until that launch goes,
+ * which is no debt, or may just be long. Which it was shows in when it ends. */
 static i64 without_waiting(struct meter *meter, const struct sample *sample) {
     const struct gate *gate = meter->gate;
     if (sample->overdue_launches && is_launch_held(meter, sample->now)) {
@@ -69,7 +69,8 @@ static i64 without_waiting(struct meter *meter, const struct sample *sample) {
         return 0;
     }
     if (sample->overdue_launches) return sample->spent_ns;
-    i64 due_ns = is_within(gate->let_go_at_ns, sample->now, CAUSED_WITHIN_NS) ? 0 : meter->doubtful_ns;
+    i64 due_ns =
+        is_within(gate->let_go_at_ns, sample->now, CAUSED_WITHIN_NS) ? 0 : meter->doubtful_ns;
     meter->doubtful_ns = 0;
     return sample->spent_ns + due_ns;
 }
@@ -80,7 +81,8 @@ static void tell_neighbours(struct meter *meter, const struct sample *sample, in
     if (meter->activity_fd < 0)
         meter->activity_fd = open(share_path(path, "activity", device->name), O_WRONLY | O_CLOEXEC);
     enum activity activity = sample->is_busy ? BUSY : meter->lane->waiters ? WAITING : IDLE;
-    struct report own = {sample->now, meter->wanted_at_ns, activity, meter->used * 1000 + 0.5, turn_ms};
+    struct report own = {sample->now, meter->wanted_at_ns, activity, meter->used * 1000 + 0.5,
+                         turn_ms};
     off_t offset = (device->slot - device->usage->slots) * sizeof own;
     if (pwrite(meter->activity_fd, &own, sizeof own, offset) < 0)
         SAY_ONCE("the neighbours cannot be told of this workload, and will not make way for it");
@@ -102,13 +104,15 @@ static bool take_sample(struct meter *meter, struct sample *sample, i64 last_ns)
     sample->is_busy |= was_blocked;
 
     take(&pacing->lock);
-    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++) {
+    FOR_EACH_TRACK(track, pacing) {
         if (track->lane != lane) continue;
         i64 queued = sample->is_busy ? unfinished(track) : 0;
         bool is_overdue = track->stalled_ns > queued * launch_ns(track) * 3 / 2 + TURN_NS;
         if (is_overdue) sample->overdue_launches = MAX(sample->overdue_launches, queued);
         /* What may be a wait for a held launch says nothing of how long launches take. */
-        if (queued && !(is_overdue && is_launch_held(meter, now))) track->stalled_ns += sample->now - last_ns;
+        if (queued && !(is_overdue && is_launch_held(meter, now)))
+            track->stalled_ns += sample->now - last_ns;
+        if (queued) sample->stalled_ns = MAX(sample->stalled_ns, track->stalled_ns);
         track->is_marked = false;
         size_batches(track);
     }
@@ -135,7 +139,7 @@ static void tick(struct meter *meter, struct sample sample, i64 elapsed_ns) {
     meter->used += (sample.spent_ns - meter->used * elapsed_ns) / (AVERAGE_OVER_NS + elapsed_ns);
     sample.used = meter->used;
     sample.spent_ns = without_waiting(meter, &sample);
-    struct verdict verdict = settle_sample(meter->gate, device, sample, &outlook);
+    struct verdict verdict = settle_sample(meter->gate, device, &sample, &outlook);
 
     take(&meter->pacing->lock);
     lane->is_held = verdict.is_held;
@@ -153,7 +157,8 @@ static void *run_meter(void *lane) {
         struct sample sample = {0};
         refreshed();
         if (!take_sample(&meter, &sample, last_ns)) break;
-        if (meter.gate && budget_slot(meter.lane->device)) tick(&meter, sample, sample.now - last_ns);
+        if (meter.gate && budget_slot(meter.lane->device))
+            tick(&meter, sample, sample.now - last_ns);
         last_ns = sample.now;
         sleep_ns(sample.overdue_launches && meter.lane->is_held ? SHORT_TICK_NS : TICK_NS);
     }

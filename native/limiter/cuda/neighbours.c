@@ -84,8 +84,8 @@ static double rate_among(const struct claim *wanting, int count) {
 }
 
 /* Read, not mapped: a neighbour that shortens its file must not crash us. */
-struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own, int own_turn_ms,
-                               i64 now) {
+struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own,
+                               int own_turn_ms, i64 now) {
     struct outlook outlook = {0};
     struct claim wanting[1 + MOST_NEIGHBOURS];
     struct report reports[MOST_REPORTS];
@@ -101,7 +101,8 @@ struct outlook read_neighbours(const struct neighbours *neighbours, struct claim
             wants |= is_active;
             outlook.busy_processes += each->activity == BUSY;
             outlook.is_contended |= matters && is_within(each->wanted_at_ns, now, REPORT_LASTS_NS);
-            outlook.has_newer_turn |= matters && each->turn_ms && (!own_turn_ms || each->turn_ms < own_turn_ms);
+            outlook.has_newer_turn |=
+                matters && each->turn_ms && (!own_turn_ms || each->turn_ms < own_turn_ms);
             outlook.is_outranked |= matters && claim.priority > own.priority &&
                                     (each->activity == BUSY ||
                                      (!is_active && is_within(each->wanted_at_ns, now, LINGER_NS)));

@@ -17,8 +17,8 @@ struct report {
     i64 at_ns, wanted_at_ns;
     uint32_t activity;
     uint16_t used_permille;
-    /* Above 0 while a workload on several devices asks for them to itself: for how long it has. Of two
-     * that ask, the one that began later has them. Always 0 in version 1. */
+    /* Above 0 while a workload on several devices asks for them to itself: for how long it has. Of
+     * two that ask, the one that began later has them. Always 0 in version 1. */
     uint16_t turn_ms;
 };
 
@@ -49,8 +49,8 @@ struct claim own_claim(const struct device *device);
 bool needs_pacing(const struct device *device);
 void open_neighbours(const struct device *device, struct neighbours *neighbours);
 void close_neighbours(struct neighbours *neighbours);
-struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own, int own_turn_ms,
-                               i64 now);
+struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own,
+                               int own_turn_ms, i64 now);
 
 static inline bool is_within(i64 stamp_ns, i64 now, i64 span_ns) {
     return stamp_ns > now - span_ns && stamp_ns < now + span_ns;

@@ -6,7 +6,8 @@
  * launches.c  A launch waits while the gate is closed, or its stream has too much queued.
  *
  * No launch waits for a thread that is inside the driver: `pacing.lock` is never held across a call
- * of the driver, and a hold ends by itself unless a meter renews it. */
+ * of the driver, a launch asks the driver only about its own stream, and a hold ends by itself
+ * unless a meter renews it. "The lock" below is `pacing.lock`. */
 #pragma once
 #include "neighbours.h"
 
@@ -15,7 +16,8 @@
 /* One process's work on one device. */
 struct lane {
     struct device *device;
-    /* Held while events are queried for any purpose but a launch, and so by whoever may destroy them. */
+    /* Held while events are queried for any purpose but a launch, and so by whoever may destroy
+     * them. */
     lock querying;
     /* Threads whose launch is waiting. */
     atomic_int waiters;
@@ -41,7 +43,8 @@ struct track {
     /* The rest is under the lock. `thread` tells apart the per-thread default streams. */
     void *stream, *thread;
     int side, in_batch, batch_size, unmarked;
-    /* A launch has recorded since the meter's last sample; launches are so long that they go singly. */
+    /* A launch has recorded since the meter's last sample; launches are so long that they go
+     * singly. */
     bool is_marked, is_single;
     /* The function of the last launch, and how many launches in a row have had it. */
     const void *function;
@@ -50,7 +53,8 @@ struct track {
     i64 stalled_ns;
     /* Of the launches that finished lately: their number, and their time. */
     double recent_launches, recent_ns;
-    /* How often a stall has outlasted a waiter's patience, and the launches that may still pass for it. */
+    /* How often a stall has outlasted a waiter's patience, and the launches that may still pass for
+     * it. */
     int reliefs, passes;
     /* The launches that it has had during this hold. */
     int catch_ups;
@@ -63,6 +67,10 @@ struct pacing {
     struct track tracks[MOST_TRACKS];
     struct lane lanes[MOST_DEVICES];
 };
+
+/* Of those that have ever been used. */
+#define FOR_EACH_TRACK(track, pacing) \
+    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++)
 
 /* tracks.c */
 
@@ -99,10 +107,11 @@ bool start_meter(struct pacing *pacing, struct lane *lane);
 
 /* What a meter has seen of its lane since its last tick. */
 struct sample {
-    i64 now, spent_ns;
+    /* `stalled_ns` is the longest that a stream has been busy with nothing finishing. */
+    i64 now, spent_ns, stalled_ns;
     bool is_busy, is_wanted;
-    /* The most that a stream has queued which has run for longer than its launches take, and so may be
-     * waiting for something. */
+    /* The most that a stream has queued which has run for longer than its launches take, and so may
+     * be waiting for something. */
     i64 overdue_launches;
     /* The part of the device's time that the lane has used lately. */
     double used;
@@ -122,5 +131,5 @@ bool is_held(const struct gate *gate, i64 now);
 /* The age of the workload's turn as the neighbours are told it, or 0 if it has none. */
 int turn_ms(const struct gate *gate, i64 now);
 /* Charges a sample to the device's credit, and closes or opens the gate for that device. */
-struct verdict settle_sample(struct gate *gate, struct device *device, struct sample sample,
+struct verdict settle_sample(struct gate *gate, struct device *device, const struct sample *sample,
                              const struct outlook *outlook);

@@ -2,7 +2,10 @@
 #include "pacing.h"
 
 #define FIRST_BATCH 4
-#define LARGEST_BATCH 128
+/* Two of the first fill the driver's own queue. The second is for a workload that is limited, where
+ * long launches that follow short ones would be queued beyond all control. */
+#define LARGEST_BATCH 512
+#define LARGEST_LIMITED_BATCH 128
 /* Between launches this long, a moment with nothing queued costs little. */
 #define LONG_LAUNCH_NS (15 * MILLISECOND)
 /* What a launch takes is averaged over this much time or this many launches, whichever is less. */
@@ -22,10 +25,11 @@ void report_failure(const char *call, status result) {
 void size_batches(struct track *track) {
     i64 each_ns = launch_ns(track), queue_ns = track->lane->queue_ns;
     /* A few short launches say little about the next, so batches grow only as launches finish. */
-    u64 largest = MIN(FIRST_BATCH + track->finished[0] + track->finished[1], LARGEST_BATCH);
+    u64 largest = MIN(FIRST_BATCH + track->finished[0] + track->finished[1],
+                      track->lane->is_limited ? LARGEST_LIMITED_BATCH : LARGEST_BATCH);
     u64 fitting = each_ns ? (u64)(queue_ns / each_ns / 2) : largest;
     track->batch_size = MAX(MIN(fitting, largest), 1);
-    track->is_single = track->lane->is_limited && each_ns > MAX(queue_ns, LONG_LAUNCH_NS);
+    track->is_single = track->lane->is_limited && each_ns > MAX(queue_ns / 2, LONG_LAUNCH_NS);
 }
 
 /* Under the lock. Another thread may have got further meanwhile. */
@@ -61,14 +65,14 @@ bool poll_track(struct pacing *pacing, struct track *track) {
 
 void note_if_idle(struct pacing *pacing, struct lane *lane) {
     if (lane->idle_at_ns >= lane->busy_at_ns) return;
-    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++)
+    FOR_EACH_TRACK(track, pacing)
         if (track->lane == lane && unfinished(track)) return;
     lane->idle_at_ns = now_ns();
 }
 
 bool poll_lane(struct pacing *pacing, struct lane *lane) {
     bool is_busy = false;
-    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++)
+    FOR_EACH_TRACK(track, pacing)
         if (track->lane == lane) is_busy |= poll_track(pacing, track);
     if (!is_busy) note_if_idle(pacing, lane);
     return is_busy;
@@ -112,7 +116,7 @@ static struct track *find_unused(struct pacing *pacing) {
  * no track is unused, any. */
 static struct track *find_track(struct pacing *pacing, void *context, void *stream, void *thread) {
     struct track *idle = NULL, *any = NULL;
-    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++) {
+    FOR_EACH_TRACK(track, pacing) {
         if (!track->lane || track->context != context) continue;
         if (track->stream == stream && track->thread == thread) return track;
         any = track;
@@ -133,7 +137,8 @@ static struct track *add_track(struct pacing *pacing, void *context, void *const
         track->events[side] = events[side];
         track->recorded[side] = track->finished[side] = 0;
     }
-    track->in_batch = track->unmarked = track->stalled_ns = track->recent_launches = track->recent_ns = 0;
+    track->in_batch = track->unmarked = track->reliefs = track->passes = track->catch_ups = 0;
+    track->recent_launches = track->recent_ns = track->stalled_ns = 0;
     track->lane = lane;
     size_batches(track);
     pacing->track_count = MAX(pacing->track_count, track + 1 - pacing->tracks);
@@ -144,16 +149,21 @@ struct track *lock_track(struct pacing *pacing, void *context, void *stream) {
     void *thread = stream == PER_THREAD_STREAM ? &last_track : NULL, *events[2];
     struct track *track = &pacing->tracks[last_track];
     take(&pacing->lock);
-    if (track->lane && track->context == context && track->stream == stream && track->thread == thread)
+    if (track->lane && track->context == context && track->stream == stream &&
+        track->thread == thread)
         return track;
     if (!(track = find_track(pacing, context, stream, thread))) {
         bool has_room = find_unused(pacing);
         drop(&pacing->lock);
         struct device *device = has_room ? make_events(context, events) : NULL;
-        if (!has_room) SAY_ONCE("this process has too many streams, so the compute share is not held");
+        if (!has_room)
+            SAY_ONCE("this process has too many streams, so the compute share is not held");
         if (!device) return NULL;
         take(&pacing->lock);
-        if (!(track = add_track(pacing, context, events, device))) return drop(&pacing->lock), NULL;
+        if (!(track = add_track(pacing, context, events, device))) {
+            drop(&pacing->lock);
+            return NULL;
+        }
     }
     track->stream = stream;
     track->thread = thread;
@@ -166,7 +176,7 @@ struct lane *pause_queries(void *context) {
     struct lane *lane = NULL;
     if (!pacing) return NULL;
     take(&pacing->lock);
-    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++)
+    FOR_EACH_TRACK(track, pacing)
         if (track->lane && track->context == context) lane = track->lane;
     drop(&pacing->lock);
     if (lane) take(&lane->querying);
@@ -177,7 +187,7 @@ void resume_queries(struct lane *lane, void *destroyed_context) {
     if (!lane) return;
     struct pacing *pacing = this_process()->pacing;
     take(&pacing->lock);
-    for (struct track *track = pacing->tracks; track < pacing->tracks + pacing->track_count; track++)
+    FOR_EACH_TRACK(track, pacing)
         if (track->context == destroyed_context) track->lane = NULL;
     drop(&pacing->lock);
     drop(&lane->querying);

@@ -80,7 +80,8 @@ EXPORT unsigned la_objopen(struct link_map *object, Lmid_t list, uintptr_t *cook
     for (struct library *library = libraries; library < libraries + COUNT_OF(libraries); library++) {
         if (!is_library(object->l_name, library->name)) continue;
         if (library->cookie) {
-            SAY_ONCE("this process loads a second ", library->name, ", ", object->l_name, ", which has no limits");
+            SAY_ONCE("this process loads a second ", library->name, ", ", object->l_name,
+                     ", which has no limits");
             continue;
         }
         library->cookie = cookie;

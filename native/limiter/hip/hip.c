@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Queues, the runtime's own kernels and buffers. A guess, which the driver's figure corrects upward. */
+/* A guess at the runtime's queues, kernels and buffers. The driver's figure corrects it upward. */
 #define CONTEXT_BYTES (256 * MIB)
 
 const char api_vendor[] = "amd";
@@ -58,7 +58,8 @@ status on_malloc_3d(status (*real)(struct pitched *, struct extent), struct pitc
     status result = hold_begin(&hold, pitched_bytes(extent.width, rows));
     if (result) return result;
     result = real(memory, extent);
-    return hold_end_pitched(&hold, result, &memory->address, result ? 0 : times(memory->pitch, rows));
+    return hold_end_pitched(&hold, result, &memory->address,
+                            result ? 0 : times(memory->pitch, rows));
 }
 
 static status hold_array(struct hold *hold, const struct channels *channels, struct extent extent,

@@ -14,6 +14,7 @@
     X(device, 0)         /* the first one that it uses */ \
     X(devices, 1)        /* how many its one thread drives */ \
     X(kernel_us, 1000)   /* each kernel's length */ \
+    X(first_ms, 0)       /* a kernel of this length comes before the first step */ \
     X(uneven, 0)         /* kernels last from nothing to twice that */ \
     X(kernels, 10)       /* in a step */ \
     X(extra, 0)          /* short kernels that it adds to each step, as a rank that logs does */ \
@@ -27,6 +28,7 @@
     X(frees, 0)          /* another thread keeps calling cuMemFree on the first device */ \
     X(lies, 0)           /* it writes false reports to the file $FALSE_REPORTS */ \
     X(start_ms, 0) X(stop_ms, 1 << 30) /* when it works */ \
+    X(settle_ms, 0)      /* no step that begins earlier counts as the longest */ \
     X(from_ms, 1000) X(until_ms, 4000) /* when it measures, after which it ends */
 #define FIELD(name, by_default) int64_t name;
 #define DEFAULT(name, by_default) by_default,
@@ -107,10 +109,11 @@ static void step(void) {
 static void *work(void *unused) {
     MUST(cuCtxSetCurrent(contexts[0]));
     sleep_ns(options.start_ms * MS - now_ns());
+    if (options.first_ms) launch_on_each((struct kernel){options.first_ms * MS});
     while ((step_began_ns = now_ns()) < options.stop_ms * MS) {
         step();
         int64_t took_ns = now_ns() - step_began_ns;
-        if (took_ns > longest_step_ns) longest_step_ns = took_ns;
+        if (took_ns > longest_step_ns && step_began_ns >= options.settle_ms * MS) longest_step_ns = took_ns;
         steps++;
         step_began_ns = INT64_MAX;
         sleep_ns(options.rest_us * 1000);
@@ -139,7 +142,7 @@ static void *keep_lying(void *unused) {
 }
 
 /* Prints, for its first device: the percent of the time that it worked and that it only spun, its
- * steps, and the seconds of its longest step since it started. */
+ * steps, and the seconds of its longest step. */
 static void measure(void) {
     int64_t work_ns[2], spin_ns[2], at_ns[2], counts[2];
     for (int end = 0; end < 2; end++) {
