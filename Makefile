@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-clients e2e e2e-engines e2e-cluster test-gpu soak lint bench bench-cluster bench-engines bench-limiter bench-gpu bench-kubernetes bench-top image clean
+.PHONY: demo test test-clients e2e e2e-engines e2e-cluster test-gpu gpu-kit soak lint bench bench-cluster bench-engines bench-limiter bench-gpu bench-kubernetes bench-top image clean
 
 demo: $(VENV)/.runtime
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
@@ -32,6 +32,10 @@ TORCH := $(if $(TORCH_PYTHON),,$(VENV)/.gpu)
 
 test-gpu: $(VENV)/.test $(TORCH)
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# A folder that runs `gpuyard selftest` on a host with no network.
+gpu-kit: $(VENV)/.test
+	$(BIN)/python tools/gpu-kit.py dist/gpu-kit
 
 # ARGS=--help lists its options.
 soak: $(VENV)/.test
@@ -67,7 +71,7 @@ bench-limiter: $(VENV)/.test
 	$(BIN)/python -m benchmarks.limiter
 
 bench-gpu: $(VENV)/.test $(TORCH)
-	$(BIN)/python -m benchmarks.pytorch
+	$(BIN)/python -m benchmarks.pytorch $(ARGS)
 
 bench-engines: $(VENV)/.test
 	tools/with-lab --engines $(BIN)/python -m benchmarks.engines

@@ -105,7 +105,7 @@ def test_without_the_catalogue(monkeypatch):
     catalogue.builds.cache_clear()
     monkeypatch.setitem(sys.modules, "gpustack_runner", None)
     assert resolve("cuda13.0-vllm0.20.2", card("nvidia", "12.9")) == "cuda13.0-vllm0.20.2"
-    with pytest.raises(catalogue.NoCatalogue, match=r"gpuyard\[runners\]"):
+    with pytest.raises(catalogue.NoCatalogue, match=r"\.\[runners\]"):
         resolve("HostX.Y-vllm0.20.2", card("nvidia", "12.9"))
 
 

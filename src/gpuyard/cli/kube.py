@@ -27,7 +27,10 @@ def kube() -> None:
 
 def _prepare(path: str | None) -> "Config":
     if not all(map(find_spec, ("grpc", "lightkube", "numpy", "starlette", "uvicorn"))):
-        raise GpuyardError("kube needs more libraries", "Run: pip install 'gpuyard[kubernetes]'")
+        raise GpuyardError(
+            "kube needs more libraries",
+            "In gpuyard's source folder, run: pip install '.[kubernetes]'",
+        )
     from gpuyard.cluster.config import read_config
     from gpuyard.system.serving import start_logging
 

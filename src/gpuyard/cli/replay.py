@@ -65,7 +65,9 @@ def replay(
     if demand_percent and not seeds:
         raise InvalidInput("--demand needs --seeds", "Without it, every pod is offered once.")
     if not find_spec("numpy"):
-        raise GpuyardError("replay needs numpy", "Install it: pip install 'gpuyard[kubernetes]'")
+        raise GpuyardError(
+            "replay needs numpy", "In gpuyard's source folder, run: pip install '.[kubernetes]'"
+        )
     # Its matrices are small: more threads only spin, and could change the order of sums.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from gpuyard.cli.replay_tables import print_summaries

@@ -4,7 +4,7 @@ import os
 
 from gpuyard.doctor.findings import SIMULATED, Finding, Findings, Host, Status, some_of
 from gpuyard.hardware import pci
-from gpuyard.hardware.libraries import HOST_FOLDERS, Finder
+from gpuyard.hardware.libraries import HOST_FOLDERS, Finder, real_path
 from gpuyard.hardware.vendors import Library, Vendor
 from gpuyard.model.devices import Device
 from gpuyard.system.sysfs import read_text
@@ -45,8 +45,8 @@ def check_drivers(host: Host) -> Findings:
 
 def _installed_version(host: Host, library: str) -> str | None:
     """Of the file that programs load, where a vendor names its files by the driver's version."""
-    paths = (f"{host.root}{folder}/{library}.so.1" for folder in HOST_FOLDERS)
-    name = os.path.basename(os.path.realpath(next(filter(os.path.exists, paths), "/")))
+    paths = (real_path(host.root, f"{folder}/{library}.so.1") for folder in HOST_FOLDERS)
+    name = os.path.basename(next(filter(os.path.exists, paths), "/"))
     version = name.partition(".so.")[2]
     return version if version.count(".") and not version.startswith("1.") else None
 

@@ -13,6 +13,8 @@ from gpuyard.system.sysfs import read_text
 
 # SQLite's locks and named pipes both stop at the edge of one host.
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.")
+# The last is the node agent's hook.
+_OWN_NAMES = {"ledger", "users", "simulated", RULES_FILE, "gpuyard-helper"}
 
 
 def set_up(path: str | None, group: str | None) -> str:
@@ -29,7 +31,7 @@ def set_up(path: str | None, group: str | None) -> str:
     mode = 0o2777 if group is None else 0o2770
     try:
         os.makedirs(path, exist_ok=True)
-        if strange := set(os.listdir(path)) - {"ledger", "users", "simulated", RULES_FILE}:
+        if strange := set(os.listdir(path)) - _OWN_NAMES:
             raise StateError(
                 f"{path} holds other files, such as {quote(min(strange))}",
                 "Name an empty folder: members will be able to write to it.",

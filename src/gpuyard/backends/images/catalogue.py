@@ -37,7 +37,7 @@ def builds() -> tuple[Build, ...]:
     except ImportError as error:
         raise NoCatalogue(
             f"the catalogue of runner images is not installed ({error})",
-            "Install it: pip install 'gpuyard[runners]'",
+            "In gpuyard's source folder, run: pip install '.[runners]'",
         ) from None
     return tuple(
         Build(

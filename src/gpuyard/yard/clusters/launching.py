@@ -126,6 +126,7 @@ def prepare(
         queue=queue,
         service_type=settings.service_type,
         login=_login(workload, settings),
+        inherits_shm=any(x["mountPath"] == "/dev/shm" for x in (mirror.mounts if mirror else ())),
         stdin=stdin,
         tty=tty,
     )

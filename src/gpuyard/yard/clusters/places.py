@@ -35,7 +35,7 @@ class Place(Struct, frozen=True, kw_only=True):
 
 def require_libraries() -> None:
     if not find_spec("lightkube"):
-        remedy = "Run: pip install 'gpuyard[kubernetes]'"
+        remedy = "In gpuyard's source folder, run: pip install '.[kubernetes]'"
         raise GpuyardError("Kubernetes needs more libraries", remedy)
 
 

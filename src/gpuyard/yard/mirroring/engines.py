@@ -213,6 +213,12 @@ def _with_host_paths(config: Json, edits: Edits, mirror: Mirror) -> Json:
     def file_on_host(path: str) -> str:
         return mirror.paths.on_host(path) or injected_from(path, kernel) or _refuse(path)
 
+    def is_images_own(mount: Json) -> bool:
+        """CUDA images bring some of the driver's configuration files themselves."""
+        source = mount["Source"]
+        is_config = ours.get(mount["Target"]) == source and source.endswith((".json", ".icd"))
+        return is_config and not (mirror.paths.on_host(source) or injected_from(source, kernel))
+
     def node_on_host(path: str) -> str:
         found = mirror.nodes.get(path) or mirror.paths.on_host(path)
         # A runtime, CDI and --privileged all keep a node's name.
@@ -222,6 +228,7 @@ def _with_host_paths(config: Json, edits: Edits, mirror: Mirror) -> Json:
         "Mounts": [
             x | {"Source": file_on_host(x["Source"])} if ours.get(x["Target"]) == x["Source"] else x
             for x in config.get("Mounts", ())
+            if not is_images_own(x)
         ],
         "Devices": [
             each | {"PathOnHost": node_on_host(each["PathOnHost"])}
