@@ -20,6 +20,7 @@
     X(extra, 0)          /* short kernels that it adds to each step, as a rank that logs does */ \
     X(graph, 0)          /* each kernel is launched as a graph */ \
     X(ranks, 0)          /* a collective of so many follows each kernel */ \
+    X(every, 1)          /* or only each such number of kernels */ \
     X(signal, 0)         /* which the ranks of one job have in common */ \
     X(gated, 0)          /* a step is queued behind a kernel that the host then releases */ \
     X(host_us, 0)        /* the host's own work in a step, while the kernels run */ \
@@ -93,7 +94,7 @@ static void step(void) {
         if (options.uneven) work_ns = 1 + rand_r(&random_state) % 2000 * options.kernel_us;
         if (options.graph) launch_graph();
         else launch_on_each((struct kernel){work_ns});
-        if (options.ranks)
+        if (options.ranks && (at + 1) % options.every == 0)
             launch_on_each((struct kernel){0, options.signal, 1, options.ranks * ++collectives});
     }
     for (int at = 0; at < options.extra; at++) launch_on_each((struct kernel){5000});
