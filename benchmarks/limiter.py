@@ -34,7 +34,7 @@ def report_ranks(title, results, count, percent, least_percent, neighbours_perce
     if others := processes[count:]:
         kept = min(other.useful_percent for other in others)
         line += f", neighbours {kept:.1f}%"
-        is_met &= neighbours_percent is None or kept >= neighbours_percent - 10
+        is_met &= kept >= neighbours_percent - 10
     print(f"{line}: {verdict(is_met)}", flush=True)
 
 
@@ -53,9 +53,11 @@ def report_shares(play):
         title = f"{count} ranks as separate workloads"
         results = play(*(alone(30, card, strict=True, ranks=count) for card in range(count)))
         report_ranks(f"{title}, strict", results, count, 30, 20)
-        separate = [alone(20, card, ranks=count) for card in range(count)]
-        results = play(*separate, *(busy(80, card) for card in range(count)))
-        report_ranks(f"{title}, beside busy 80s (steps only)", results, count, 20, 0)
+        for every in (10, 1):
+            separate = [alone(20, card, ranks=count, every=every) for card in range(count)]
+            results = play(*separate, *(busy(80, card) for card in range(count)))
+            beside = f"{title}, a collective after each {every} ms, beside busy 80s"
+            report_ranks(beside, results, count, 20, 20 * 2 / 3, 80)
 
     pairs = [(30, 70, *kernels) for kernels in ((1000, 1000), (100, 50_000), (50_000, 100))]
     for small, large, small_us, large_us in (*pairs, (None, 90, 1000, 1000)):

@@ -112,3 +112,15 @@ def test_ranks_that_are_separate_workloads_do_not_spiral(standins, count, percen
     workloads = [alone(percent, card, strict=True, ranks=count) for card in range(count)]
     results = play(standins, *workloads, until_ms=8000)
     assert_gets_its_share([only for (only,) in results], percent)
+
+
+@pytest.mark.parametrize("cards", [(0, 1), (0, 0)], ids=["two cards", "one card"])
+def test_ranks_that_are_separate_workloads_leave_their_neighbours_their_share(standins, cards):
+    """They meet once in each step, as in data-parallel training."""
+    workloads = [alone(20, card, ranks=2, every=10) for card in cards]
+    rest = 100 - 20 * cards.count(0)
+    others = [busy(rest, card) for card in set(cards)]
+    (first,), (second,), *results = play(standins, *workloads, *others, until_ms=6000)
+    assert min(first.useful_percent, second.useful_percent) >= 10
+    assert max(first.longest_step_seconds, second.longest_step_seconds) <= 1
+    assert_keep_theirs(results, rest)

@@ -77,6 +77,11 @@ bool is_held(const struct gate *gate, i64 now) {
     return false;
 }
 
+void note_overdue(struct gate *gate, i64 launches, i64 at_ns) {
+    gate->overdue_launches = launches;
+    gate->overdue_at_ns = at_ns;
+}
+
 static bool is_in_use(const struct gate *gate, int position, i64 now) {
     return is_within(gate->devices[position].wanted_at_ns, now, REPORT_LASTS_NS);
 }
@@ -187,10 +192,7 @@ struct verdict settle_sample(struct gate *gate, struct device *device, const str
     i64 now = sample->now;
     if (sample->is_wanted) own->wanted_at_ns = now;
     if (sample->is_busy) gate->busy_at_ns = now;
-    if (sample->overdue_launches) {
-        gate->overdue_launches = sample->overdue_launches;
-        gate->overdue_at_ns = now;
-    }
+    if (sample->overdue_launches) note_overdue(gate, sample->overdue_launches, now);
 
     struct account account = charge_time(gate, device, sample, outlook);
     /* A device that the workload has left alone for a while has no say. */
@@ -205,6 +207,7 @@ struct verdict settle_sample(struct gate *gate, struct device *device, const str
     return (struct verdict){
         .is_held = is_closed,
         .is_limited = account.is_limited || queue_ns,
+        .is_gang = is_gang(gate, now),
         .queue_ns = queue_ns ?: MOST_QUEUE_NS,
         .turn_ms = has_say ? turn_ms(gate, now) : 0,
     };

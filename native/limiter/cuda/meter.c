@@ -20,13 +20,15 @@
 #define BLOCKED_NS (10 * MILLISECOND)
 /* A stall that ends this soon after a held launch has gone was a wait for that launch. */
 #define CAUSED_WITHIN_NS (10 * MILLISECOND)
+#define WATCH_PEERS_NS (10 * SECOND)
 
 struct meter {
     struct pacing *pacing;
     struct lane *lane;
     struct gate *gate;
-    struct neighbours neighbours;
-    i64 listed_at_ns, wanted_at_ns;
+    /* The other workloads on its device, and those anywhere that may be its peers. */
+    struct neighbours neighbours, peers;
+    i64 listed_at_ns, peers_listed_at_ns, wanted_at_ns, overdue_at_ns;
     /* Time that is not charged until it is known whether it was a wait for a held rank. */
     i64 doubtful_ns;
     int activity_fd;
@@ -75,18 +77,46 @@ static i64 without_waiting(struct meter *meter, const struct sample *sample) {
     return sample->spent_ns + due_ns;
 }
 
-static void tell_neighbours(struct meter *meter, const struct sample *sample, int turn_ms) {
+static void tell_neighbours(struct meter *meter, const struct sample *sample,
+                            const struct verdict *verdict, bool is_contended) {
     struct device *device = meter->lane->device;
     char path[PATH_BYTES];
     if (meter->activity_fd < 0)
         meter->activity_fd = open(share_path(path, "activity", device->name), O_WRONLY | O_CLOEXEC);
     enum activity activity = sample->is_busy ? BUSY : meter->lane->waiters ? WAITING : IDLE;
-    struct report own = {sample->now, meter->wanted_at_ns, activity, meter->used * 1000 + 0.5,
-                         turn_ms};
+    i64 overdue_launches = verdict->is_held && is_contended ? sample->overdue_launches : 0;
+    struct report own = {
+        .at_ns = sample->now,
+        .wanted_at_ns = meter->wanted_at_ns,
+        .activity = activity,
+        .used_permille = meter->used * 1000 + 0.5,
+        .turn_ms = verdict->turn_ms,
+        .overdue_launches = MIN(overdue_launches, MOST_REPORTED_LAUNCHES),
+    };
     off_t offset = (device->slot - device->usage->slots) * sizeof own;
     if (pwrite(meter->activity_fd, &own, sizeof own, offset) < 0)
         SAY_ONCE("the neighbours cannot be told of this workload, and will not make way for it");
     device->slot->busy_at_ns = sample->is_busy ? sample->now : 0;
+}
+
+/* A rank that is a workload of its own catches up with the others on this host as with its own
+ * processes, or they would spin through their holds at their neighbours' cost. Who they are is not
+ * known, so any held workload's overdue work counts, but only for one that has waited itself. */
+static void watch_peers(struct meter *meter, const struct sample *sample,
+                        const struct verdict *verdict) {
+    i64 now = sample->now;
+    if (sample->overdue_launches) meter->overdue_at_ns = now;
+    if (verdict->is_gang || now - meter->overdue_at_ns > WATCH_PEERS_NS) {
+        close_neighbours(&meter->peers);
+    } else if (verdict->is_held && meter->lane->waiters) {
+        if (now - meter->peers_listed_at_ns >= SECOND) {
+            open_all_neighbours(&meter->peers);
+            meter->peers_listed_at_ns = now;
+        }
+        struct report report = latest_overdue(&meter->peers, now);
+        if (report.overdue_launches)
+            note_overdue(meter->gate, report.overdue_launches, report.at_ns);
+    }
 }
 
 /* False if the meter must end, and then counts as ended. */
@@ -146,7 +176,8 @@ static void tick(struct meter *meter, struct sample sample, i64 elapsed_ns) {
     lane->is_limited = verdict.is_limited;
     lane->queue_ns = verdict.queue_ns;
     drop(&meter->pacing->lock);
-    tell_neighbours(meter, &sample, verdict.turn_ms);
+    tell_neighbours(meter, &sample, &verdict, outlook.is_contended);
+    watch_peers(meter, &sample, &verdict);
 }
 
 static void *run_meter(void *lane) {
@@ -163,6 +194,7 @@ static void *run_meter(void *lane) {
         sleep_ns(sample.overdue_launches && meter.lane->is_held ? SHORT_TICK_NS : TICK_NS);
     }
     close_neighbours(&meter.neighbours);
+    close_neighbours(&meter.peers);
     if (meter.activity_fd >= 0) close(meter.activity_fd);
     return NULL;
 }

@@ -25,32 +25,41 @@ static const char *parse_claim(const char *name, struct claim *claim) {
     return (u64)claim->percent <= 100 ? name : NULL;
 }
 
-/* Gives how many have a compute share. */
-static int list_neighbours(const struct device *device, struct neighbours *opened) {
+static DIR *open_folder(const char *device_name) {
     char path[PATH_BYTES];
-    DIR *folder = opendir(share_path(path, "neighbours", device->name));
-    if (!folder && opened && is_passing_error()) return 0;
-    if (opened) close_neighbours(opened);
-    int count = 0, sharers = 0;
-    for (struct dirent *each; folder && count < MOST_NEIGHBOURS && (each = readdir(folder));) {
-        struct claim claim;
-        const char *holder = parse_claim(each->d_name, &claim);
-        if (!holder || !strcmp(holder, this_process()->holder)) continue;
-        if (opened) {
-            int flags = O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
-            if ((opened->fds[count] = openat(dirfd(folder), each->d_name, flags)) < 0) continue;
-            opened->claims[count] = claim;
-        }
-        count++;
-        sharers += claim.percent > 0;
+    return opendir(share_path(path, "neighbours", device_name));
+}
+
+/* The name of the next workload's file but ours, or NULL. */
+static const char *next_neighbour(DIR *folder, struct claim *claim) {
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        const char *holder = parse_claim(entry->d_name, claim);
+        if (holder && strcmp(holder, this_process()->holder)) return entry->d_name;
+    }
+    return NULL;
+}
+
+/* Closes the folder, which may be NULL. */
+static void add_neighbours(DIR *folder, struct neighbours *neighbours) {
+    struct claim claim;
+    const char *name;
+    while (neighbours->count < MOST_NEIGHBOURS && (name = next_neighbour(folder, &claim))) {
+        int fd = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+        if (fd < 0) continue;
+        neighbours->claims[neighbours->count] = claim;
+        neighbours->fds[neighbours->count++] = fd;
     }
     if (folder) closedir(folder);
-    if (opened) opened->count = count;
-    return sharers;
 }
 
 bool needs_pacing(const struct device *device) {
-    return device->compute_percent || list_neighbours(device, NULL);
+    if (device->compute_percent) return true;
+    DIR *folder = open_folder(device->name);
+    struct claim claim;
+    bool has_share = false;
+    while (!has_share && next_neighbour(folder, &claim)) has_share = claim.percent > 0;
+    if (folder) closedir(folder);
+    return has_share;
 }
 
 void close_neighbours(struct neighbours *neighbours) {
@@ -58,7 +67,36 @@ void close_neighbours(struct neighbours *neighbours) {
 }
 
 void open_neighbours(const struct device *device, struct neighbours *neighbours) {
-    list_neighbours(device, neighbours);
+    DIR *folder = open_folder(device->name);
+    if (!folder && is_passing_error()) return;
+    close_neighbours(neighbours);
+    add_neighbours(folder, neighbours);
+}
+
+void open_all_neighbours(struct neighbours *neighbours) {
+    close_neighbours(neighbours);
+    DIR *devices = open_folder(".");
+    for (struct dirent *entry; devices && (entry = readdir(devices));)
+        if (entry->d_name[0] != '.') add_neighbours(open_folder(entry->d_name), neighbours);
+    if (devices) closedir(devices);
+}
+
+/* Read, not mapped: a neighbour that shortens its file must not crash us. Gives the end. */
+static struct report *read_reports(int fd, struct report reports[MOST_REPORTS]) {
+    ssize_t bytes = pread(fd, reports, MOST_REPORTS * sizeof *reports, 0);
+    return reports + MAX(bytes, 0) / sizeof *reports;
+}
+
+struct report latest_overdue(const struct neighbours *neighbours, i64 now) {
+    struct report reports[MOST_REPORTS], latest = {0};
+    for (int at = 0; at < neighbours->count; at++) {
+        struct report *end = read_reports(neighbours->fds[at], reports);
+        for (struct report *each = reports; each < end; each++)
+            if (each->overdue_launches && each->at_ns > latest.at_ns &&
+                is_within(each->at_ns, now, LINGER_NS))
+                latest = *each;
+    }
+    return latest;
 }
 
 /* Each gets what it booked. What is left goes to the highest priority: to those there who booked
@@ -83,7 +121,6 @@ static double rate_among(const struct claim *wanting, int count) {
     return MAX((own.percent + part * MAX(100 - booked, 0)) / 100, LEAST_RATE);
 }
 
-/* Read, not mapped: a neighbour that shortens its file must not crash us. */
 struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own,
                                int own_turn_ms, i64 now) {
     struct outlook outlook = {0};
@@ -93,9 +130,9 @@ struct outlook read_neighbours(const struct neighbours *neighbours, struct claim
     wanting[count++] = own;
     for (int at = 0; at < neighbours->count; at++) {
         struct claim claim = neighbours->claims[at];
-        ssize_t bytes = pread(neighbours->fds[at], reports, sizeof reports, 0);
+        struct report *end = read_reports(neighbours->fds[at], reports);
         bool wants = false, matters = own.percent || claim.percent;
-        for (struct report *each = reports; (char *)(each + 1) - (char *)reports <= bytes; each++) {
+        for (struct report *each = reports; each < end; each++) {
             if (!is_within(each->at_ns, now, REPORT_LASTS_NS)) continue;
             bool is_active = each->activity != IDLE;
             wants |= is_active;

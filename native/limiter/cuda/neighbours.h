@@ -8,7 +8,8 @@
 /* A process that has not reported for this long has been stopped or killed. */
 #define REPORT_LASTS_NS (100 * MILLISECOND)
 
-#define OLDEST_TURN_MS 60000
+#define OLDEST_TURN_MS 16000
+#define MOST_REPORTED_LAUNCHES 255
 
 enum activity { IDLE, WAITING, BUSY };
 
@@ -16,10 +17,12 @@ enum activity { IDLE, WAITING, BUSY };
 struct report {
     i64 at_ns, wanted_at_ns;
     uint32_t activity;
-    uint16_t used_permille;
+    uint32_t used_permille : 10;
     /* Above 0 while a workload on several devices asks for them to itself: for how long it has. Of
-     * two that ask, the one that began later has them. Always 0 in version 1. */
-    uint16_t turn_ms;
+     * two that ask, the one that began later has them. Always 0 in version 1, as is the next. */
+    uint32_t turn_ms : 14;
+    /* While it is held and in a neighbour's way: how many overdue launches it has queued. */
+    uint32_t overdue_launches : 8;
 };
 
 /* No percent means no compute share. */
@@ -48,6 +51,10 @@ struct claim own_claim(const struct device *device);
  * neighbour would arrive behind a queue of any length. */
 bool needs_pacing(const struct device *device);
 void open_neighbours(const struct device *device, struct neighbours *neighbours);
+/* The other workloads on all the host's devices. */
+void open_all_neighbours(struct neighbours *neighbours);
+/* The newest of their reports of overdue launches, or zeroes. */
+struct report latest_overdue(const struct neighbours *neighbours, i64 now);
 void close_neighbours(struct neighbours *neighbours);
 struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own,
                                int own_turn_ms, i64 now);

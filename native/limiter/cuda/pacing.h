@@ -118,7 +118,7 @@ struct sample {
 };
 
 struct verdict {
-    bool is_held, is_limited;
+    bool is_held, is_limited, is_gang;
     /* How much work a stream may have queued. */
     i64 queue_ns;
     /* For the neighbours: see struct report. */
@@ -128,6 +128,8 @@ struct verdict {
 /* NULL, with a line on stderr, if its file is unusable. */
 struct gate *workload_gate(void);
 bool is_held(const struct gate *gate, i64 now);
+/* Lets the workload's held streams catch up with work that was overdue at that time. */
+void note_overdue(struct gate *gate, i64 launches, i64 at_ns);
 /* The age of the workload's turn as the neighbours are told it, or 0 if it has none. */
 int turn_ms(const struct gate *gate, i64 now);
 /* Charges a sample to the device's credit, and closes or opens the gate for that device. */

@@ -20,7 +20,7 @@ _UNSEEN_AT = 48
 # Whatever a workload writes, its figures fit a signed 64-bit number.
 _MOST = 1 << 60
 # As in native/limiter/cuda/neighbours.h.
-_REPORT = "=qqIHH"
+_REPORT, _USED_BITS = "=qqII", 0x3FF
 _REPORT_LASTS_NS = 1_000_000_000
 _FLOCK = "hhqqi4x"
 
@@ -84,6 +84,7 @@ def compute_percent(activity_path: str) -> float | None:
         finally:
             os.close(fd)
         reports = struct.iter_unpack(_REPORT, data[: len(data) // size * size])
-        if used := [each[3] for each in reports if abs(now_ns - each[0]) < _REPORT_LASTS_NS]:
+        fresh = (report for report in reports if abs(now_ns - report[0]) < _REPORT_LASTS_NS)
+        if used := [report[3] & _USED_BITS for report in fresh]:
             return float(min(sum(used), 1000) / 10)
     return None

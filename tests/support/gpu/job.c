@@ -132,12 +132,11 @@ static void *keep_freeing(void *unused) {
 static void *keep_lying(void *unused) {
     struct {
         int64_t at_ns, wanted_at_ns;
-        uint32_t activity;
-        uint16_t used_permille, turn_ms;
+        uint32_t activity, used_permille : 10, turn_ms : 14, overdue_launches : 8;
     } reports[50];
     for (int fd = open(getenv("FALSE_REPORTS"), O_WRONLY);; sleep_ns(10 * MS)) {
         int64_t stamp_ns = began_ns + now_ns();
-        for (int at = 0; at < 50; at++) reports[at] = (__typeof__(*reports)){stamp_ns, stamp_ns, 2, 0, 1};
+        for (int at = 0; at < 50; at++) reports[at] = (__typeof__(*reports)){stamp_ns, stamp_ns, 2, 0, 1, 255};
         MUST(pwrite(fd, reports, sizeof reports, sizeof *reports) < 0);
     }
 }
