@@ -135,7 +135,8 @@ def ranks(trial: Trial) -> None:
     useful = min(kernels.percent(window, each["ends"], batch) for each in results)
     longest = max(longest_step_seconds(each["ends"]) for each in results)
     gave_up = any(each["gave_up"] for each in results)
-    wanted = Wanted(least=share * 2 / 3)
+    # Separate workloads are held at different times and spin meanwhile. A spiral leaves under 0.1.
+    wanted = Wanted(least=share * 0.4)
     trial.report(f"useful work with {share} each, %", useful, limited=wanted, is_timed=True)
     trial.report(
         "longest step, s", longest, always=Wanted(most=LONGEST_STEP_SECONDS), is_timed=True
