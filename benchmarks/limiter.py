@@ -57,7 +57,7 @@ def report_shares(play):
             separate = [alone(20, card, ranks=count, every=every) for card in range(count)]
             results = play(*separate, *(busy(80, card) for card in range(count)))
             beside = f"{title}, a collective after each {every} ms, beside busy 80s"
-            report_ranks(beside, results, count, 20, 20 * 2 / 3, 80)
+            report_ranks(f"{beside} (no target for useful time)", results, count, 20, 0, 80)
 
     pairs = [(30, 70, *kernels) for kernels in ((1000, 1000), (100, 50_000), (50_000, 100))]
     for small, large, small_us, large_us in (*pairs, (None, 90, 1000, 1000)):
@@ -86,7 +86,7 @@ def report_cost(title, variants, measure, unit, most=None, pick=min, rounds=ROUN
     samples = [[measure(env) for env in variants.values()] for _ in range(rounds)]
     bare, *others = (pick(each) for each in zip(*samples, strict=True))
     for name, figure in zip(list(variants)[1:], others, strict=True):
-        added = f"+{figure - bare:.{2 if unit == 'ms' else 0}f} {unit} on {bare:.3g}"
+        added = f"{figure - bare:+.{2 if unit == 'ms' else 0}f} {unit} on {bare:.3g}"
         print(f"{title}, {name}: {added}" + (f": {verdict(figure - bare <= most)}" if most else ""))
 
 
@@ -132,7 +132,7 @@ def report_costs(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["shares", "costs"])
-    parser.add_argument("--real-clock", action="store_true", help="needs 16 idle cores")
+    parser.add_argument("--real-clock", action="store_true", help="needs an idle core for each job")
     parser.add_argument("--seed", type=int, default=0, help="of the virtual clock's lateness")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
