@@ -188,3 +188,17 @@ for _ in range(100):
     result = rig.python(LAUNCH + code, *rig.flags(), "--gpu-compute", "10", "--strict-compute")
     told = f"cuEvent{name} failed with error 201, and the compute share is not held while it does"
     assert result.stderr.count(told) == 1
+
+
+def test_a_launch_goes_while_another_thread_waits_inside_the_driver_for_the_same_card(rig):
+    code = """
+import os, threading, time
+address = call(cu.cuMemAlloc, MIB)
+launch(3600 * 10**9)
+threading.Thread(target=lambda: use(0) or cu.cuMemFree(address), daemon=True).start()
+time.sleep(1)
+launch(1000, call(cu.cuStreamCreate, 0))
+launch(1000)
+os._exit(0)
+"""
+    rig.python(LAUNCH + code, *rig.flags(), "--gpu-compute", "50", "--strict-compute")

@@ -123,7 +123,8 @@ static __attribute__((noinline)) struct ticket wait_at_gate(struct pacing *pacin
     int mode = relax_capture();
     lane->waiters++;
     for (bool was_held = false;;) {
-        if (!poll_track(pacing, track)) note_if_idle(pacing, lane);
+        /* A query of another's that has not returned may be stuck, and then so would ours be. */
+        if (!lane->querying && !poll_track(pacing, track)) note_if_idle(pacing, lane);
         i64 now = now_ns();
         take(&pacing->lock);
         bool goes = !gate || pacing->is_exiting || may_go(track, function, gate, &wait, now);

@@ -6,8 +6,8 @@
  * launches.c  A launch waits while the gate is closed, or its stream has too much queued.
  *
  * No launch waits for a thread that is inside the driver: `pacing.lock` is never held across a call
- * of the driver, a launch asks the driver only about its own stream, and a hold ends by itself
- * unless a meter renews it. "The lock" below is `pacing.lock`. */
+ * of the driver, and a hold ends by itself unless a meter renews it. A launch asks the driver only
+ * about its own stream, and not once the meter is stuck there. "The lock" below is `pacing.lock`. */
 #pragma once
 #include "neighbours.h"
 
@@ -23,11 +23,11 @@ struct lane {
     atomic_int waiters;
     /* The meter's last view of the gate. */
     atomic_bool is_held, is_limited;
+    /* When it last ran out of work, and when it last got work again. The later one is its state. */
+    _Atomic i64 idle_at_ns, busy_at_ns;
     /* The rest is under the lock. */
     bool has_meter, was_used;
     i64 queue_ns;
-    /* When it last ran out of work, and when it last got work again. The later one is its state. */
-    _Atomic i64 idle_at_ns, busy_at_ns;
 };
 
 /* One stream. Launches record one event for a batch and then the other, so that waiting for the

@@ -4,7 +4,8 @@
  * grid means nothing. */
 static void nap(int64_t duration_ns) { nanosleep(&(struct timespec){0, duration_ns}, NULL); }
 
-/* As in the real driver, a call on a context waits while cuMemFree waits for the device. */
+/* A query waits while cuMemFree waits for the device. Launches do not, so a test sees if the limiter
+ * makes them. */
 static void wait_for_context(CUcontext context) {
     while (context->freeing) nap(100000);
 }
@@ -54,7 +55,6 @@ static CUresult launch(struct kernel kernel, CUstream stream) {
         LOCKED;
         return stream->capture->work_ns += kernel.work_ns, OK;
     }
-    wait_for_context(stream->context);
     while (!enqueue(kernel, stream)) nap(200000);
     return OK;
 }
@@ -151,7 +151,6 @@ CUresult cuEventDestroy_v2(CUevent event) { return OK; }
 static CUresult record(CUevent event, CUstream stream) {
     TRY(standin_record_error);
     if (event->life != event->context->life || event->context != stream->context) abort();
-    wait_for_context(event->context);
     int64_t place = stream->capture ? -1 : stream->mark * QUEUES_PER_CLIENT + stream->queue;
     return atomic_store_explicit(&event->place, place, memory_order_release), OK;
 }
