@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec import Struct
 from starlette.applications import Starlette
 
-from gpuyard.backends.kubernetes.credentials import connect
-from gpuyard.backends.kubernetes.objects import pod_path
+from gpuyard.clients.kube.credentials import connect
+from gpuyard.clients.kube.objects import pod_path
 from gpuyard.cluster.scheduler.extender import BindArgs
 from gpuyard.cluster.scheduler.server import route, run, server_for
 from gpuyard.system.serving import listen

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpuyard.backends.engine.dialects import DIALECTS
+from gpuyard.clients.engine.dialects import DIALECTS
 from gpuyard.cluster.agent.cards import Cards
 from gpuyard.doctor import examination, limiter, state
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS

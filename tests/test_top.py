@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from rich.cells import cell_len
 
+from gpuyard.backends.host.overview import overview
 from gpuyard.cli.common import Options
 from gpuyard.cli.top.app import Top
 from gpuyard.cli.top.board import Board
@@ -20,9 +21,8 @@ from gpuyard.cli.top.drawing import Pen, apportion
 from gpuyard.cli.top.pages import Log
 from gpuyard.inputs.settings import load_settings
 from gpuyard.model.devices import VendorState
+from gpuyard.node.context import NodeContext
 from gpuyard.system import procfs
-from gpuyard.yard.overview import overview
-from gpuyard.yard.site import Site
 from tests.support import nvml
 from tests.support.cli import GPUYARD, eventually, is_running
 from tests.support.overviews import busy_host, status
@@ -43,7 +43,7 @@ def board_of(look, **pen):
 
 
 def simulated(host):
-    return overview(Site(load_settings(simulate=host)))
+    return overview(NodeContext(load_settings(simulate=host)))
 
 
 @asynccontextmanager

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gpuyard.backends.host.dry_run import Plan
     from gpuyard.hardware.detection import detect
     from gpuyard.model.containers import Container
     from gpuyard.model.devices import Device, Inventory
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
     from gpuyard.model.requests import Gpus, Grant
     from gpuyard.model.statuses import ContainerStatus, Status
     from gpuyard.model.workloads import Workload
-    from gpuyard.yard.dry_run import Plan
-    from gpuyard.yard.facade import Yard
+    from gpuyard.yard.api import Yard
     from gpuyard.yard.job import Job
     from gpuyard.yard.lease import Lease
 

@@ -4,7 +4,8 @@ import socket
 import msgspec
 import pytest
 
-from gpuyard.backends.kubernetes import annotations, objects
+from gpuyard.backends.kubernetes import annotations
+from gpuyard.clients.kube import objects
 from gpuyard.cluster.agent.publishing import devices_text
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.scheduler.extender import Extender, FilterArgs

@@ -15,9 +15,9 @@ from gpuyard.cluster.config import Choosing, Config
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.inputs.settings import load_settings
 from gpuyard.model.errors import GpuyardError
+from gpuyard.node import shares
+from gpuyard.node.context import NodeContext
 from gpuyard.placement.host import Host, Use
-from gpuyard.yard import sharing
-from gpuyard.yard.site import Site
 from tests.cluster.conftest import decoded, free_port
 from tests.support import nvml
 from tests.support.cli import Cli, eventually
@@ -120,7 +120,7 @@ def test_without_a_grant_slots_become_distinct_idle_cards():
 
 
 def book_a_pod(kubelet_root):
-    site, (cards, ids) = Site(load_settings(simulate="dgx-h100")), cards_of("dgx-h100")
+    ctx, (cards, ids) = NodeContext(load_settings(simulate="dgx-h100")), cards_of("dgx-h100")
     given = pod("p", gpu=1)
     given["metadata"] |= {"uid": "1234-abcd", "namespace": "team"}
     found, assigned = (
@@ -131,19 +131,19 @@ def book_a_pod(kubelet_root):
     holder = bookings.holder(
         Folders(host_root="", kubelet_root=str(kubelet_root), plugin_folder="", cdi_folder="")
     )
-    bookings.book(site, cards.host, "1234-abcd", found.metadata, holder, 0, lambda uses: plan)
-    return site
+    bookings.book(ctx, cards.host, "1234-abcd", found.metadata, holder, 0, lambda uses: plan)
+    return ctx
 
 
 def test_k3_a_pod_keeps_its_limits_if_the_agent_died_between_booking_and_receipt(cli, tmp_path):
     (folder := tmp_path / "pods/1234-abcd").mkdir(parents=True)
-    site = book_a_pod(tmp_path)
-    Path(site.ledger.lifelines.path, "1234-abcd.json").unlink()
-    (share := Path(site.files.shown_path, "shares/1234-abcd_main")).mkdir(parents=True)
-    sharing.sweep(site)
+    ctx = book_a_pod(tmp_path)
+    Path(ctx.ledger.lifelines.path, "1234-abcd.json").unlink()
+    (share := Path(ctx.files.shown_path, "shares/1234-abcd_main")).mkdir(parents=True)
+    shares.sweep(ctx)
     assert share.exists()
     folder.rmdir()
-    sharing.sweep(site)
+    shares.sweep(ctx)
     assert not share.exists()
 
 

@@ -7,11 +7,11 @@ import threading
 import httpx2
 import pytest
 
-from gpuyard.backends.kubernetes import objects
-from gpuyard.backends.kubernetes.api import Api, Follower
-from gpuyard.backends.kubernetes.credentials import find_login
 from gpuyard.backends.kubernetes.naming import dns_label
 from gpuyard.backends.kubernetes.streams import LogReader
+from gpuyard.clients.kube import objects
+from gpuyard.clients.kube.api import Api, Follower
+from gpuyard.clients.kube.credentials import find_login
 from tests.support.cli import GPUYARD
 from tests.support.terminal import Terminal
 

@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.cluster.agent.cards import Cards
+from gpuyard.cluster.agent.events import Events
 from gpuyard.cluster.agent.kubelet import Folders
-from gpuyard.cluster.agent.notices import Notices
 from gpuyard.cluster.agent.pods import Pods, Scene
 from gpuyard.cluster.config import Config
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
@@ -16,10 +16,10 @@ from gpuyard.inputs.settings import load_settings
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.devices import Inventory, Process, Reading
 from gpuyard.model.requests import Request
+from gpuyard.node.context import NodeContext
 from gpuyard.placement.allocator import place
 from gpuyard.placement.host import Host
 from gpuyard.system.procfs import ProcessId
-from gpuyard.yard.site import Site
 from tests.cluster.conftest import Scheduling, decoded
 from tests.support.pods import pod
 
@@ -61,9 +61,9 @@ def test_a_pod_is_evicted_from_anothers_card_at_the_second_look(monkeypatch, is_
     api = SimpleNamespace(
         warn=lambda _, *event: sent.append(event[:2]), call=lambda *a: sent.append(a[1])
     )
-    notices = Notices(api, "node", lambda: None)
+    notices = Events(api, "node", lambda: None)
     folders = Folders(host_root="", kubelet_root="", plugin_folder="", cdi_folder="")
-    pods = Pods(Site(load_settings()), Config(), folders, notices, lambda: None)
+    pods = Pods(NodeContext(load_settings()), Config(), folders, notices, lambda: None)
     monkeypatch.setattr(pods, "live", lambda: {"stray-uid": decoded(stray)})
     for is_due in (False, is_held):
         pods.check_shares(Scene(host, Cards(host.inventory, 1)), entries)

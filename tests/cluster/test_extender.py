@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuyard.backends.kubernetes import annotations, objects
+from gpuyard.backends.kubernetes import annotations
+from gpuyard.clients.kube import objects
 from gpuyard.cluster.scheduler.extender import FilterArgs, PreemptArgs
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.model.requests import at_peak

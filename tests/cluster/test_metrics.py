@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes import objects
+from gpuyard.clients.kube import objects
 from gpuyard.cluster.agent.metrics import as_the_agent_sees
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.scheduler.metrics import SchedulerMetrics

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from gpuyard import Container, Mount, Workload
+from gpuyard.backends.kubernetes import contexts
+from gpuyard.backends.kubernetes.mirror import PodMirror
 from gpuyard.inputs.settings import Settings
 from gpuyard.model.errors import InvalidField
-from gpuyard.yard.clusters import places
-from gpuyard.yard.mirroring.pods import PodMirror
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 
 MODES = {"many": "ReadWriteMany", "node": "ReadWriteOnce", "mine": "ReadWriteOncePod"}
 
@@ -35,7 +35,7 @@ def mirror(monkeypatch, tmp_path):
         api = SimpleNamespace(call=lambda _, path: json.dumps(objects[path.rpartition("/")[2]]))
         found = SimpleNamespace(namespace="own"), SimpleNamespace(api=api)
         monkeypatch.setattr(places, "current", lambda *_: found)
-        return PodMirror(Site(Settings(home=str(tmp_path), mirror_name="own/p")), namespace)
+        return PodMirror(NodeContext(Settings(home=str(tmp_path), mirror_name="own/p")), namespace)
 
     return make
 

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 
-from gpuyard.backends.kubernetes import annotations, objects
-from gpuyard.backends.kubernetes.asking import ask
+from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.claims import Claim
+from gpuyard.backends.kubernetes.device_requests import ask
 from gpuyard.backends.kubernetes.naming import DRA_DRIVER, dra_device_id, dra_device_name
-from gpuyard.backends.kubernetes.survey import Survey
+from gpuyard.backends.kubernetes.node_discovery import NodeDiscovery
+from gpuyard.clients.kube import objects
 from gpuyard.cluster.agent import publishing, slices
 from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.claims import Claims
@@ -21,8 +22,8 @@ from gpuyard.inputs.settings import Settings
 from gpuyard.model.devices import Place
 from gpuyard.model.errors import ClusterError, GpuyardError
 from gpuyard.model.requests import Gpus
-from gpuyard.yard.site import Site
-from gpuyard.yard.usage import observe
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import observe
 from tests.cluster.conftest import decoded
 from tests.support.pods import pod
 
@@ -36,14 +37,14 @@ class Node:
         settings = Settings(
             home=str(folder / "state"), simulate="a100-mig-empty", partition_devices=("0",)
         )
-        self.site, self.cdi, self.claims = Site(settings), folder / "cdi", {}
+        self.ctx, self.cdi, self.claims = NodeContext(settings), folder / "cdi", {}
         self.folders = Folders(
             host_root="",
             kubelet_root=str(folder),
             plugin_folder=str(folder),
             cdi_folder=str(self.cdi),
         )
-        self.agent = Agent(self, self.site, Config(), "n", self.folders)
+        self.agent = Agent(self, self.ctx, Config(), "n", self.folders)
         self.card_id = self.agent.hardware.look().devices[0].id
 
     def get(self, path, kind):
@@ -55,7 +56,9 @@ class Node:
 
     def devices_given(self):
         texts = "".join(path.read_text() for path in self.cdi.iterdir())
-        return {x.id for x in self.site.look().walk() if f"CUDA_VISIBLE_DEVICES={x.id}" in texts}
+        return {
+            x.id for x in self.ctx.inventory().walk() if f"CUDA_VISIBLE_DEVICES={x.id}" in texts
+        }
 
     def start(self, given):
         self.agent.pods.changed(found := decoded(given))
@@ -81,7 +84,7 @@ def places(placed):
 
 def test_the_extender_plans_by_the_rules_of_one_host(cluster, node):
     cluster.node("plain", "dgx-h100")
-    cluster.node("cut", node.site.look())
+    cluster.node("cut", node.ctx.inventory())
     small = pod("a", mem=8000, annotations=MIG)
     assert places(cluster.place(small)) == [("1g.10gb", 6)]
     assert places(cluster.place(pod("b", gpu=2, annotations=MIG))) == [
@@ -100,7 +103,7 @@ def test_the_extender_plans_by_the_rules_of_one_host(cluster, node):
 
 
 def test_the_agent_makes_what_was_planned_again_after_a_reboot_and_destroys_it(cluster, node):
-    cluster.node("n", node.site.look())
+    cluster.node("n", node.ctx.inventory())
     cluster.place(given := pod("a", mem=30000, annotations=MIG))
     node.start(given)
     before = node.devices_given()
@@ -109,7 +112,7 @@ def test_the_agent_makes_what_was_planned_again_after_a_reboot_and_destroys_it(c
     assert (node.instances(), len(before), node.devices_given()) == ([("3g.40gb", 4)], 1, before)
 
     # Another scheduler knows of it only from the node, as it would of a local job.
-    host, entries = node.agent.scene().host, node.site.ledger.read().bookings()
+    host, entries = node.agent.scene().host, node.ctx.ledger.read().bookings()
     text = publishing.holders_text(host, entries, observe(host, entries).uses)
     assert "outside" not in text
     other = type(cluster)()
@@ -128,7 +131,7 @@ def test_a_pod_without_a_grant_gets_all_of_the_card(node, cluster):
 
 
 def test_k7_a_lost_instance_is_made_again_and_a_hopeless_claim_stops_no_other(node, cluster):
-    claims = Claims(node, node.site, "n", node.folders, node.agent.pods)
+    claims = Claims(node, node.ctx, "n", node.folders, node.agent.pods)
     node.agent.pods.changed(decoded(cluster.identified(pod("p"))))
     for name, start in (("good", 4), ("hopeless", 0)):
         device = dra_device_name(f"{node.card_id}-3g.40gb-at-{start}")
@@ -138,7 +141,7 @@ def test_k7_a_lost_instance_is_made_again_and_a_hopeless_claim_stops_no_other(no
         assert claims.prepare(node.agent.scene(), "team", name, name)[0]["device_name"] == device
     assert dra_device_id(device) == f"{node.card_id}-3g.40gb-at-0"
     node.reboot()
-    maker_for(node.site.settings).make_instance(
+    maker_for(node.ctx.settings).make_instance(
         node.card_id, Place(profile="3g.40gb", start=0, size=4)
     )
     claims.prepare(node.agent.scene(), "team", "good", "good")
@@ -189,10 +192,10 @@ def test_slices_have_counters_where_the_cluster_keeps_them(node, kind, sizes):
 
 def test_run_asks_a_vendors_plugin_for_a_slice_and_never_for_a_card():
     def asked(allocatable, **fields):
-        survey = Survey(None, None, {}, is_needed=True)
-        survey.nodes = [decoded({"status": {"allocatable": allocatable}}, objects.Node)]
-        survey.slices, survey.has_runtime_class = [], lambda name: False
-        return ask(Gpus(isolation="hardware", **fields), "auto", survey, VENDORS).limits
+        discovery = NodeDiscovery(None, None, {}, is_needed=True)
+        discovery.nodes = [decoded({"status": {"allocatable": allocatable}}, objects.Node)]
+        discovery.slices, discovery.has_runtime_class = [], lambda name: False
+        return ask(Gpus(isolation="hardware", **fields), "auto", discovery, VENDORS).limits
 
     offered = {"nvidia.com/gpu": 1, "nvidia.com/mig-3g.40gb": 1, "nvidia.com/mig-1g.10gb": 1}
     assert asked(offered) == {"nvidia.com/mig-1g.10gb": "1"}

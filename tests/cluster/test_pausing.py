@@ -10,7 +10,7 @@ from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.plugin import Plugin
 from gpuyard.cluster.config import Config
 from gpuyard.inputs.settings import Settings
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 
 
 class Node:
@@ -20,9 +20,9 @@ class Node:
         self._monkeypatch, self.registrations = monkeypatch, []
         monkeypatch.setattr("gpuyard.cluster.agent.agent.in_background", lambda work: None)
         monkeypatch.setattr(Plugin, "register_again", lambda _: self.registrations.append(None))
-        site = Site(Settings(home=str(folder / "state"), simulate="pcie-pairs"))
+        ctx = NodeContext(Settings(home=str(folder / "state"), simulate="pcie-pairs"))
         paths = dict.fromkeys(("kubelet_root", "plugin_folder", "cdi_folder"), str(folder))
-        self.agent = Agent(self, site, Config(), "n", kubelet.Folders(host_root="", **paths))
+        self.agent = Agent(self, ctx, Config(), "n", kubelet.Folders(host_root="", **paths))
         self.agent.look()
         self.agent.pods.listed(set())
         self.agent.reconcile()

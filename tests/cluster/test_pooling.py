@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from gpuyard import Gpus
-from gpuyard.backends.kubernetes import annotations, objects
-from gpuyard.backends.kubernetes.asking import ask, beside, by_resources, pooled
+from gpuyard.backends.kubernetes import annotations
+from gpuyard.backends.kubernetes.device_requests import ask, beside, by_resources, pooled
 from gpuyard.backends.kubernetes.naming import dns_label
 from gpuyard.backends.kubernetes.pooling import POOL, as_used, pool_of
+from gpuyard.clients.kube import objects
 from gpuyard.cluster.agent.publishing import devices_text
 from gpuyard.cluster.config import Config
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS

@@ -9,10 +9,10 @@ import gpuyard
 from gpuyard import Check, Container, Mount, Workload
 from gpuyard.access import cdi
 from gpuyard.access.host_files import HostFiles
-from gpuyard.access.injection import ContainerEdits, Means
-from gpuyard.backends.containers import full_name
-from gpuyard.backends.engine import plan, refusals
-from gpuyard.backends.engine.discovery import Engine, candidates
+from gpuyard.access.injection import ContainerEdits, InjectionMethod
+from gpuyard.clients.engine.discovery import Engine, candidates
+from gpuyard.executors.containers import full_name
+from gpuyard.executors.engine import plan, validate
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.parts import parse_ports
 from gpuyard.model.secrets import masked
@@ -107,11 +107,13 @@ def test_a_bad_flag_is_named(cli, flags, expected):
 )
 def test_what_an_engine_would_drop_is_refused_by_name(facts, fields, expected):
     with pytest.raises(gpuyard.InvalidInput, match=expected):
-        refusals.check(Workload(containers=[Container(image="app", **fields)]), facts)
+        validate.check(Workload(containers=[Container(image="app", **fields)]), facts)
 
 
 def test_c6_rootless_podman_keeps_the_users_groups():
-    target = plan.Target(engine=replace(PODMAN, rootless=True), means=Means(), log_bytes=1 << 20)
+    target = plan.Target(
+        engine=replace(PODMAN, rootless=True), means=InjectionMethod(), log_bytes=1 << 20
+    )
     who = plan.Identity(id="0" * 16, name="w", grace_seconds=1)
     workload = Workload(containers=[Container(image="app")])
     planned = plan.plan(workload, who, target, {"main": ContainerEdits(env={}, groups=(106,))})

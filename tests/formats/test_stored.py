@@ -15,10 +15,10 @@ import pytest
 
 import gpuyard
 from gpuyard.access import counters
+from gpuyard.backends.host.records import JobSpec
 from gpuyard.cluster.config import read_config
+from gpuyard.executors.engine.prepare import target_of
 from gpuyard.system.procfs import boot_id
-from gpuyard.yard.containers.preparing import target_of
-from gpuyard.yard.records import Order
 from tests.cluster.conftest import Scheduling
 from tests.support.metrics import Scrape
 from tests.support.mig import MigCard
@@ -96,7 +96,7 @@ def test_v1_containers_whose_engine_is_down(cli, tmp_path):
         ("first", 0),
         ("main", None),
     ]
-    order = msgspec.json.decode((V1 / "containers/order.json").read_bytes(), type=Order)
+    order = msgspec.json.decode((V1 / "containers/order.json").read_bytes(), type=JobSpec)
     assert (target_of(order).engine.name, order.workload.main.readiness.tcp) == ("docker", 80)
     cli("rm", "--force", "team/stored")
     assert len(list(own.glob("debris/*"))) == 1

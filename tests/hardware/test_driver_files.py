@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuyard.access import cdi
 from gpuyard.access.host_files import HostFiles
-from gpuyard.access.injection import Means, container_edits
+from gpuyard.access.injection import InjectionMethod, container_edits
 from gpuyard.access.loader_cache import HELPER_SOURCE, CacheUpdate, hook_path
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.hardware.libraries import Finder
@@ -88,7 +88,7 @@ def test_on_wsl2_the_runtime_gives_all_and_cuda_chooses(sysfs):
     cards = tuple(replace(card, minor_number=None) for card in HOST.devices[:2])
     host = replace(HOST, devices=cards, simulated=False)
     sysfs.write("dev", dxg="")
-    means = Means(sysroot=str(sysfs.root), runtimes=("nvidia",))
+    means = InjectionMethod(sysroot=str(sysfs.root), runtimes=("nvidia",))
     edits = container_edits(grants_of(cards[1]), Gpus(), host, means, privileged=False)
     variables = [edits.env[f"{name}_VISIBLE_DEVICES"] for name in ("NVIDIA", "CUDA")]
     assert (edits.runtime, list(edits.nodes), variables) == ("nvidia", ["/dev/dxg"], ["all", "1"])

@@ -9,7 +9,7 @@ import pytest
 import gpuyard
 from gpuyard.access import cdi
 from gpuyard.access.host_files import HostFiles
-from gpuyard.access.injection import Means, container_edits
+from gpuyard.access.injection import InjectionMethod, container_edits
 from gpuyard.hardware.rsmi_like import api
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.errors import CannotStart
@@ -77,7 +77,7 @@ def vdevs(host, sysfs):
 
 def container_for(inventory, sysfs, memory_bytes, **means):
     grants = place(Host(inventory), {}, Request(memory_bytes=memory_bytes))
-    means = Means(sysroot=str(sysfs.root), **means)
+    means = InjectionMethod(sysroot=str(sysfs.root), **means)
     return container_edits(grants, Gpus(), inventory, means, privileged=False)
 
 

@@ -7,7 +7,7 @@ from tests.support.vendors import cards
 
 PRELUDE = """
 import json, os, signal, subprocess, sys, time, gpuyard
-from gpuyard.hardware import standby
+from gpuyard.hardware import forkserver
 from gpuyard.system import procfs
 
 def look():

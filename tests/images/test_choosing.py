@@ -7,13 +7,13 @@ import msgspec
 import pytest
 
 from gpuyard import Container, Device, Gpus, Inventory, Workload
-from gpuyard.backends.images import catalogue, runners
-from gpuyard.backends.images.fitness import doubts
 from gpuyard.backends.kubernetes.annotations import DEVICES, VERSION, Card, NodeDevices, encode
-from gpuyard.backends.kubernetes.objects import Node
+from gpuyard.backends.kubernetes.runner_images import resolved
+from gpuyard.clients.kube.objects import Node
 from gpuyard.hardware.vendors import VENDORS
+from gpuyard.images import catalogue, runners
+from gpuyard.images.compatibility import doubts
 from gpuyard.model.errors import UnfitImage
-from gpuyard.yard.clusters.resolving import resolved
 
 X86, ARM = "linux/amd64", "linux/arm64"
 
@@ -174,9 +174,9 @@ def test_a_cluster_needs_one_answer_for_all_its_nodes():
             containers=[Container(image=image, gpus=Gpus(**gpus))],
             init_containers=[Container(name="fetch", image=image)],
         )
-        site = SimpleNamespace(look=lambda: Inventory(devices=here))
-        survey = SimpleNamespace(nodes=list(map(node, devices)))
-        found, choices = resolved(site, workload, survey, is_here=bool(here))
+        ctx = SimpleNamespace(look=lambda: Inventory(devices=here))
+        discovery = SimpleNamespace(nodes=list(map(node, devices)))
+        found, choices = resolved(ctx, workload, discovery, is_here=bool(here))
         assert {each.image for each in choices} == {found.main.image}
         return found.main.image.removesuffix("-vllm0.30.0"), found.main.gpus.vendor
 

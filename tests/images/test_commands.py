@@ -13,8 +13,8 @@ from contextlib import closing
 
 import pytest
 
-from gpuyard.backends.images import archives, loading, references, skopeo
-from gpuyard.backends.images.catalogue import own_platform
+from gpuyard.images import archives, loading, references, skopeo
+from gpuyard.images.catalogue import own_platform
 from gpuyard.model.errors import EngineError, InvalidInput
 from tests.support.cli import eventually, is_running, read_when_written
 

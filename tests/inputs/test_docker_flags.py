@@ -6,7 +6,7 @@ import click
 import pytest
 
 from gpuyard import InvalidInput
-from gpuyard.backends.kubernetes import manifests, refusals
+from gpuyard.backends.kubernetes import manifests, validate
 from gpuyard.cli.docker_flags import with_positional_image
 from gpuyard.cli.launch import run
 from gpuyard.cli.run_flags import naming_flags, workload_of
@@ -113,7 +113,7 @@ def test_a_mistake_names_its_option(line, message):
 
 
 def pod_spec(line):
-    refusals.check(workload := read(line, None))
+    validate.check(workload := read(line, None))
     setting = manifests.Setting(
         name="w", namespace="n", owner="me", digest="", grace_seconds=1, asked={}, passed={}
     )

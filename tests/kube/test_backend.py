@@ -12,9 +12,9 @@ import msgspec
 import pytest
 
 import gpuyard
-from gpuyard.backends.kubernetes.credentials import connect
-from gpuyard.backends.kubernetes.patience import PassingFailure
 from gpuyard.backends.kubernetes.pods import Pods
+from gpuyard.clients.kube.credentials import connect
+from gpuyard.clients.kube.retry import PassingFailure
 from tests.support.cli import GPUYARD, eventually
 from tests.support.engines import IMAGE
 from tests.support.kube import HOSTS, Seen

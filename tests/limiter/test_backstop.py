@@ -6,8 +6,8 @@ import pytest
 
 import gpuyard
 from gpuyard.access import counters
-from gpuyard.yard import sharing
-from gpuyard.yard.backstop import Backstop
+from gpuyard.node import shares
+from gpuyard.node.overuse import OveruseCheck
 from tests.support import nvml
 from tests.support.cli import eventually, is_running
 
@@ -115,14 +115,14 @@ def test_memory_that_is_freed_after_the_driver_was_asked_is_not_taken_for_unseen
     (path,) = rig.share_folder().glob("usage/*")
     monkeypatch.setattr(sharing, "usage_path", lambda *_: str(path))
     grants = gpuyard.Yard().get("w").grants
-    backstop, found = Backstop(None, None, None), []
+    overuse_check, found = OveruseCheck(None, None, None), []
     for _ in range(3):
         running.resume()
         running.resume()
-        backstop._feed_budgets(None, grants, 864 << 20)
+        overuse_check._feed_budgets(None, grants, 864 << 20)
         found.append(unseen_mib(rig))
     for _ in range(2):
-        backstop._feed_budgets(None, grants, 864 << 20)
+        overuse_check._feed_budgets(None, grants, 864 << 20)
     assert (found, unseen_mib(rig)) == ([0, 0, 0], 800)
 
 

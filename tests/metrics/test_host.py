@@ -14,7 +14,7 @@ from gpuyard.inputs.settings import load_settings
 from gpuyard.metrics import families, sources
 from gpuyard.metrics.host import HostMetrics
 from gpuyard.metrics.page import Page
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 from tests.metrics.conftest import NASTY
 from tests.support import nvml
 from tests.support.cli import eventually, is_running
@@ -129,14 +129,14 @@ def test_a_hung_driver_and_a_damaged_ledger_each_cost_only_their_own(driver, tmp
 
 
 def test_a_locked_ledger_holds_no_scrape_up(monkeypatch):
-    site = Site(load_settings(simulate="a100-mig"))
-    host = HostMetrics(site, "n1")
+    ctx = NodeContext(load_settings(simulate="a100-mig"))
+    host = HostMetrics(ctx, "n1")
     found = Scrape(host.scrape().text().decode())
     assert sum(found("partition_memory_bytes")) == sum(found("device_memory_bytes")) > 0
     cards = BUILTIN_HOSTS["a100-mig"]().devices
     assert len(found("partition_info")) == sum(len(card.partitions) for card in cards)
     monkeypatch.setattr(sources, "PATIENCE_SECONDS", 0.3)
-    with closing(sqlite3.connect(site.folder.ledger_file)) as other:
+    with closing(sqlite3.connect(ctx.folder.ledger_file)) as other:
         other.execute("BEGIN EXCLUSIVE")
         assert Scrape(host.scrape().text().decode())("source_up", source="ledger") == [0]
 

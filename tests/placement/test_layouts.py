@@ -11,11 +11,11 @@ import gpuyard
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.errors import NoRoom
 from gpuyard.model.requests import Request, Steps
+from gpuyard.node.usage import observe
 from gpuyard.placement.allocator import place, place_together
 from gpuyard.placement.host import Host, Use
 from gpuyard.placement.refusal import Refusal
-from gpuyard.yard.queue import schedule
-from gpuyard.yard.usage import observe
+from gpuyard.queueing.order import schedule
 
 GIB = 1 << 30
 HOSTS = "a100-mig-empty", "h100-mig-empty"

@@ -13,11 +13,11 @@ from contextlib import suppress
 from functools import partial
 
 import gpuyard
+import gpuyard.backends.host.foreground
 import gpuyard.cli.launch
 import gpuyard.cli.main
-import gpuyard.yard.containers.foreground
+import gpuyard.executors.engine.attach
 import gpuyard.yard.containers.keeper
-import gpuyard.yard.foreground
 from gpuyard.model.units import GIB, MIB
 from gpuyard.system.libc import set_process_name
 from tests.soak.journal import JOB, note

@@ -5,12 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
+from gpuyard.backends.host.overview import DeviceView, Overview, Split
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.model.devices import Reading
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import Status
 from gpuyard.model.units import GIB
-from gpuyard.yard.overview import DeviceView, Overview, Split
 
 # Name, owner, cards, and GiB used and granted on each. None is the whole card.
 _WORK = [

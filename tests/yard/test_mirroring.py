@@ -6,15 +6,15 @@ import socket
 
 import pytest
 
+from gpuyard.executors.mirror.paths import KernelMount, OwnMount, Paths, injected_from
+from gpuyard.executors.mirror.rules import Rules
 from gpuyard.inputs.settings import load_settings
 from gpuyard.model.errors import InvalidInput
-from gpuyard.yard.mirroring.paths import KernelMount, OwnMount, Paths, injected_from
-from gpuyard.yard.mirroring.rules import Rules
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 
 
 def rules(*mounts, socket_path=None):
-    return Rules(Site(load_settings()), Paths(mounts=mounts), socket_path)
+    return Rules(NodeContext(load_settings()), Paths(mounts=mounts), socket_path)
 
 
 def test_the_innermost_mount_and_the_end_of_a_link_decide(tmp_path):

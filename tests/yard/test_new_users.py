@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import gpuyard
-from gpuyard.cli import habits
+from gpuyard.cli import suggestions
 from tests.support.kube import ROOT
 from tests.test_manual import parse
 
@@ -64,5 +64,5 @@ def test_a_habit_gets_the_right_advice(cli, words, advice):
 
 
 def test_every_command_that_is_advised_exists():
-    for meant in set(habits.COMMANDS.values()) - {"--help", "--version"}:
+    for meant in set(suggestions.COMMANDS.values()) - {"--help", "--version"}:
         parse(shlex.split(meant))

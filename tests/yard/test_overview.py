@@ -6,8 +6,8 @@ from tests.support.cli import read_when_written
 LOOK = """
 import msgspec
 from gpuyard.inputs.settings import load_settings
-from gpuyard.yard.overview import overview
-from gpuyard.yard.site import Site
+from gpuyard.backends.host.overview import overview
+from gpuyard.node.context import Site
 print(msgspec.json.encode(overview(Site(load_settings()))).decode())
 """
 

@@ -12,17 +12,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec.structs import replace
 
+from gpuyard.backends.host.scheduler import schedule_pass
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.requests import Request
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import Usage
 from gpuyard.placement.allocator import place
 from gpuyard.placement.host import Use
 from gpuyard.placement.refusal import Refusal
-from gpuyard.yard.admission import take_turn
-from gpuyard.yard.queue import schedule
-from gpuyard.yard.site import Site
-from gpuyard.yard.usage import Usage
+from gpuyard.queueing.order import schedule
 from tests.support.placing import builtin, held
 
 GIB = 1 << 30
@@ -118,16 +118,18 @@ class Histories(RuleBasedStateMachine):
         self.folder = tempfile.TemporaryDirectory(
             dir="/dev/shm" if os.path.isdir("/dev/shm") else None
         )
-        self.site = Site(Settings(home=self.folder.name, simulate=name))
+        self.ctx = NodeContext(Settings(home=self.folder.name, simulate=name))
         self.host = builtin(name)
         self.waiting, self.running, self.lifelines = {}, {}, {}
         self.arrivals = 0
 
     def turn(self, entry):
         def before_waiting(refusal):
-            self.lifelines[entry.id] = self.site.ledger.lifelines.hold(entry.holder.lifeline)
+            self.lifelines[entry.id] = self.ctx.ledger.lifelines.hold(entry.holder.lifeline)
 
-        turn = take_turn(self.site, self.host.inventory, own=entry, before_waiting=before_waiting)
+        turn = schedule_pass(
+            self.ctx, self.host.inventory, own=entry, before_waiting=before_waiting
+        )
         for booking in turn.bookings:
             if waited := self.lifelines.get(entry.id):
                 waited.close()
@@ -156,14 +158,14 @@ class Histories(RuleBasedStateMachine):
 
     def end(self, entry_id, killed=False):
         if not killed:
-            self.site.ledger.release(entry_id)
+            self.ctx.ledger.release(entry_id)
         self.lifelines.pop(entry_id).close()
         self.waiting.pop(entry_id, None)
         self.running.pop(entry_id, None)
 
     @invariant()
     def nothing_is_overbooked_lost_or_leaked(self):
-        entries = self.site.ledger.read().entries
+        entries = self.ctx.ledger.read().entries
         assert {key: e.grants for key, e in entries.items()} == {
             key: e.grants for key, e in (self.waiting | self.running).items()
         }

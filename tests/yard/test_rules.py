@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 import gpuyard
 from gpuyard import Gpus
+from gpuyard.backends.host.overview import overview
 from gpuyard.cluster.agent.hardware import Hardware
 from gpuyard.cluster.config import Config
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
@@ -20,12 +21,11 @@ from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.errors import InvalidField, NeverFits, NoRoom, StateError
 from gpuyard.model.requests import Request, Steps
 from gpuyard.model.units import GIB, format_duration, parse_duration
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import observe
 from gpuyard.placement.host import Host
-from gpuyard.yard.caps import Accounts, place_alone
-from gpuyard.yard.overview import overview
-from gpuyard.yard.queue import schedule
-from gpuyard.yard.site import Site
-from gpuyard.yard.usage import observe
+from gpuyard.queueing.order import schedule
+from gpuyard.queueing.quotas import Accounts, place_alone
 from tests.support.cli import eventually, is_running, keeper_of
 from tests.support.team import ALICE, BOB
 
@@ -42,7 +42,7 @@ def write_rules(text, home=None):
 
 
 def own_site():
-    return Site(load_settings(simulate="dgx-h100"))
+    return NodeContext(load_settings(simulate="dgx-h100"))
 
 
 def waiter(name, uid, passes_left=0, **request):
@@ -236,14 +236,14 @@ def test_doctor_and_metrics_show_a_cordon_and_doctor_a_mistake_in_the_rules(cli)
 
 def test_hours_are_weighted_and_follow_a_resize(cli, yard):
     def age(name, hours):
-        (entry,) = (x for x in site.ledger.read().bookings() if x.name == name)
-        site.ledger.amend(entry.id, lambda x: replace(x, granted_at=time.time() - hours * 3600))
+        (entry,) = (x for x in ctx.ledger.read().bookings() if x.name == name)
+        ctx.ledger.amend(entry.id, lambda x: replace(x, granted_at=time.time() - hours * 3600))
 
     def total(*flags):
         (row,) = cli.json("ps", "--all", "--hours", *flags)
         return pytest.approx((row["gpu_hours"], row["gpus_now"]), abs=0.1)
 
-    site = own_site()
+    ctx = own_site()
     with yard.reserve(Gpus(count=2), name="whole"):
         age("whole", 100)
     share = yard.reserve(Gpus(memory="10%", compute=25), name="share")
@@ -259,12 +259,12 @@ def test_hours_are_weighted_and_follow_a_resize(cli, yard):
 
 
 def test_hours_end_when_the_host_went_down(yard):
-    site, booted_at = own_site(), time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    ctx, booted_at = own_site(), time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     with yard.reserve():
-        (entry,) = site.ledger.read().bookings()
-        site.ledger.amend(entry.id, lambda x: replace(x, granted_at=booted_at - 5 * 3600))
-        os.utime(f"{site.ledger.lifelines.path}/{entry.id}.json", (booted_at - 3 * 3600,) * 2)
-    assert site.ledger.hours()[0].gpu_hours == pytest.approx(2, abs=0.001)
+        (entry,) = ctx.ledger.read().bookings()
+        ctx.ledger.amend(entry.id, lambda x: replace(x, granted_at=booted_at - 5 * 3600))
+        os.utime(f"{ctx.ledger.lifelines.path}/{entry.id}.json", (booted_at - 3 * 3600,) * 2)
+    assert ctx.ledger.hours()[0].gpu_hours == pytest.approx(2, abs=0.001)
 
 
 def test_old_records_are_pruned_and_their_hours_stay(cli):

@@ -6,8 +6,8 @@ import pytest
 
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.devices import Device, Inventory, Process, Reading
+from gpuyard.node.strays import stray_bytes
 from gpuyard.system.procfs import ProcessId
-from gpuyard.yard.strays import stray_bytes
 from tests.support import nvml
 from tests.support.cli import GPUYARD, eventually, is_running, read_when_written
 from tests.yard.test_rules import write_rules

@@ -29,7 +29,7 @@ NO_RUNTIME_DEVICES = no_runtime_devices(VENDORS.values())
 RUNTIME_VARIABLES = frozenset(NO_RUNTIME_DEVICES)
 
 
-class Means(Struct, frozen=True, kw_only=True):
+class InjectionMethod(Struct, frozen=True, kw_only=True):
     """The ways in which an engine can be given devices, and the one that the settings insist on."""
 
     cdi_folders: tuple[str, ...] = ()
@@ -49,7 +49,12 @@ class ContainerEdits(Edits, frozen=True, kw_only=True):
 
 
 def container_edits(
-    grants: Sequence[Grant], gpus: Gpus, inventory: Inventory, means: Means, *, privileged: bool
+    grants: Sequence[Grant],
+    gpus: Gpus,
+    inventory: Inventory,
+    means: InjectionMethod,
+    *,
+    privileged: bool,
 ) -> ContainerEdits:
     vendors = vendors_of(means.vendors)
     host = HostFiles(inventory, means.sysroot, vendors, is_host=means.sysroot_is_host)
@@ -72,7 +77,7 @@ def _with_devices(
     devices: Sequence[Device],
     inventory: Inventory,
     host: HostFiles,
-    means: Means,
+    means: InjectionMethod,
 ) -> ContainerEdits:
     row = host.vendors[devices[0].vendor].injection
     nodes = host.shared_nodes(devices[0].vendor)

@@ -17,8 +17,8 @@ from gpuyard.model.text import printable, to_json
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
+    from gpuyard.node.context import NodeContext
     from gpuyard.yard.job import Job
-    from gpuyard.yard.site import Site
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 SECONDS = click.FloatRange(0, 1e9)
@@ -44,28 +44,28 @@ class Options:
             cluster_devices=self.cluster_devices,
         )
 
-    def site(self) -> "Site":
-        from gpuyard.yard.site import Site
+    def node_context(self) -> "NodeContext":
+        from gpuyard.node.context import NodeContext
 
-        return Site(self.settings(), may_fork=True)
+        return NodeContext(self.settings(), may_fork=True)
 
-    def reconciled_site(self) -> "Site":
-        from gpuyard.yard.recovery import reconcile
+    def reconciled_context(self) -> "NodeContext":
+        from gpuyard.backends.host.reconcile import reconcile
 
-        site = self.site()
-        reconcile(site)
-        return site
+        ctx = self.node_context()
+        reconcile(ctx)
+        return ctx
 
-    def site_for_own_files(self) -> "Site":
+    def context_for_own_files(self) -> "NodeContext":
         """A damaged ledger must not keep anyone from their logs, or from stopping a workload."""
         with suppress(StateError):
-            return self.reconciled_site()
-        return self.site()
+            return self.reconciled_context()
+        return self.node_context()
 
     def job(self, name: str) -> "Job":
-        from gpuyard.yard.finding import find_job
+        from gpuyard.yard.lookup import find_job
 
-        return find_job(self.site_for_own_files(), name, self.on)
+        return find_job(self.context_for_own_files(), name, self.on)
 
 
 format_option = click.option(
@@ -165,7 +165,9 @@ def complete_hosts(
 
 def complete_names(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     with suppress(GpuyardError):
-        names = _options_so_far(context).site().files.names(active=context.info_name == "stop")
+        names = (
+            _options_so_far(context).node_context().files.names(active=context.info_name == "stop")
+        )
         return sorted(name for name in names if name.startswith(start))
     return []
 

@@ -10,10 +10,10 @@ from gpuyard.ledger.cordons import Cordon
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.text import printable, valid_unicode
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import title
 from gpuyard.placement.resolve import find
 from gpuyard.system.procfs import user_name
-from gpuyard.yard.site import Site
-from gpuyard.yard.usage import title
 
 _LONGEST_REASON = 200
 _cards_argument = click.argument(
@@ -29,12 +29,12 @@ def cordon(options: Options, cards: Sequence[str], reason: str) -> None:
     """Start nothing new on these cards. What runs on them stays."""
     if len(reason) > _LONGEST_REASON:
         raise InvalidInput("--reason: is too long", f"Use up to {_LONGEST_REASON} characters.")
-    site = options.reconciled_site()
-    inventory, reason = site.look(), printable(valid_unicode(reason.strip()))
-    by = printable(valid_unicode(os.environ.get("SUDO_USER") or user_name(site.uid)))[:64]
+    ctx = options.reconciled_context()
+    inventory, reason = ctx.inventory(), printable(valid_unicode(reason.strip()))
+    by = printable(valid_unicode(os.environ.get("SUDO_USER") or user_name(ctx.uid)))[:64]
     ids = [_card_id(inventory, word) for word in cards]
-    _change(site, {each: Cordon(card_id=each, by=by, reason=reason) for each in ids})
-    for entry in site.ledger.read().bookings():
+    _change(ctx, {each: Cordon(card_id=each, by=by, reason=reason) for each in ids})
+    for entry in ctx.ledger.read().bookings():
         if labels := {x.device_label: None for x in entry.grants or () if x.card_id in ids}:
             say(f"{title(entry)} runs on, on GPU {','.join(labels)}")
 
@@ -44,11 +44,11 @@ def cordon(options: Options, cards: Sequence[str], reason: str) -> None:
 @click.pass_obj
 def uncordon(options: Options, cards: Sequence[str]) -> None:
     """Put cordoned cards back in service."""
-    site = options.reconciled_site()
-    inventory, cordoned = site.look(), site.cordons.read()
+    ctx = options.reconciled_context()
+    inventory, cordoned = ctx.inventory(), ctx.cordons.read()
     # One that has left the host is still known by its id.
     ids = (word if word in cordoned else _card_id(inventory, word) for word in cards)
-    _change(site, dict.fromkeys(ids))
+    _change(ctx, dict.fromkeys(ids))
 
 
 def _card_id(inventory: Inventory, word: str) -> str:
@@ -61,9 +61,9 @@ def _card_id(inventory: Inventory, word: str) -> str:
     return device.id
 
 
-def _change(site: Site, by_card_id: Mapping[str, Cordon | None]) -> None:
-    with site.ledger.transaction() as ledger:
-        site.cordons.change(by_card_id)
+def _change(ctx: NodeContext, by_card_id: Mapping[str, Cordon | None]) -> None:
+    with ctx.ledger.transaction() as ledger:
+        ctx.cordons.change(by_card_id)
         ledger.changed = True
     for card_id in by_card_id:
         click.echo(printable(card_id))

@@ -14,7 +14,7 @@ from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.cordons import Cordons
 from gpuyard.ledger.folder import StateFolder
-from gpuyard.ledger.marks import Marks
+from gpuyard.ledger.partition_records import PartitionRecords
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import StateError
 from gpuyard.model.requests import at_peak
@@ -28,10 +28,10 @@ def _ledger_state(settings: Settings) -> tuple[dict[str, Any], Counter[str] | No
     try:
         # Merely looking at the hardware creates no private state.
         if folder.shared or os.path.exists(folder.ledger_file):
-            from gpuyard.yard.recovery import reconcile
-            from gpuyard.yard.site import Site
+            from gpuyard.backends.host.reconcile import reconcile
+            from gpuyard.node.context import NodeContext
 
-            for entry in reconcile(Site(settings, may_fork=True)).bookings():
+            for entry in reconcile(NodeContext(settings, may_fork=True)).bookings():
                 for grant in at_peak(entry.grants or ()):
                     booked.update(
                         dict.fromkeys({grant.device_id, grant.card_id}, grant.memory_bytes or 0)
@@ -73,7 +73,7 @@ def devices(options: Options, output_format: str, watch: bool, interval_seconds:
     """List this host's GPUs, their use and their bookings."""
     settings = options.settings()
     while True:
-        inventory = Marks(settings).shown_on(lambda: read_host(settings, links=False))
+        inventory = PartitionRecords(settings).shown_on(lambda: read_host(settings, links=False))
         inventory = Cordons(StateFolder(settings)).shown_on(inventory)
         state, booked = _ledger_state(settings)
         if output_format == "json":

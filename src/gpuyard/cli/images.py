@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import replace
 
-from gpuyard.backends.images import catalogue, references, selection
-from gpuyard.backends.images.references import Reference
 from gpuyard.cli.common import Command, Options, die_by_signal, format_option, print_json, say
+from gpuyard.images import catalogue, references, selection
+from gpuyard.images.references import Reference
 from gpuyard.inputs.settings import Settings
 from gpuyard.model.errors import InvalidInput, quote
 from gpuyard.model.text import printable
 
 if TYPE_CHECKING:
-    from gpuyard.backends.images.skopeo import End
-    from gpuyard.backends.images.transfers import Transfer
+    from gpuyard.images.skopeo import End
+    from gpuyard.images.transfers import Transfer
 
 Flags = dict[str, Any]
 Decorator = Callable[[Command], Command]
@@ -115,7 +115,7 @@ class _Side:
         return moved if side == "source" else replace(moved, digest="")
 
     def end(self, name: Reference) -> "End":
-        from gpuyard.backends.images.skopeo import Login, in_registry
+        from gpuyard.images.skopeo import Login, in_registry
 
         name, settings, login = self.name(name), self._settings, None
         own_host = (settings.registry or references.DOCKER_HUB).partition("/")[0]
@@ -172,7 +172,7 @@ class _Signalled(BaseException):
 
 
 def _carry_out(planned: Sequence["Transfer"], flags: Flags) -> None:
-    from gpuyard.backends.images import transfers
+    from gpuyard.images import transfers
 
     sources: dict[str, str] = {}
     for each in planned:
@@ -238,7 +238,7 @@ def list_images(options: Options, /, output_format: str, **flags: Any) -> None:
 @click.pass_obj
 def save(options: Options, /, folder: str, archive_format: str, force: bool, **flags: Any) -> None:
     """Save images from a registry into FOLDER, a file each, and print the paths."""
-    from gpuyard.backends.images import transfers
+    from gpuyard.images import transfers
 
     settings, platform = options.settings(), flags["platform"] or catalogue.own_platform()
     source = _Side("source", flags, settings, settings.registry)
@@ -261,8 +261,8 @@ def load(
     options: Options, /, paths: Sequence[str], on: str | None, push: bool, **flags: Any
 ) -> None:
     """Load archives, or folders of them, into an engine or a registry, and print the names."""
-    from gpuyard.backends.engine.discovery import find_engine
-    from gpuyard.backends.images import archives, transfers
+    from gpuyard.clients.engine.discovery import find_engine
+    from gpuyard.images import archives, transfers
 
     settings, platform = options.settings(), flags["platform"] or catalogue.own_platform()
     if push and on:
@@ -304,7 +304,7 @@ def _destination(flags: Flags, settings: Settings, *, is_needed: bool) -> _Side:
 @click.pass_obj
 def copy(options: Options, /, **flags: Any) -> None:
     """Copy images from one registry to another, and print the new names."""
-    from gpuyard.backends.images import transfers
+    from gpuyard.images import transfers
 
     settings, platform = options.settings(), flags["platform"]
     source = _Side("source", flags, settings, None)

@@ -77,7 +77,7 @@ def agent(
     if not node:
         raise InvalidInput("--node is empty", "Give the name that `kubectl get nodes` shows.")
     config = _prepare(cluster_config).for_node(node)
-    from gpuyard.backends.kubernetes.credentials import connect
+    from gpuyard.clients.kube.credentials import connect
     from gpuyard.cluster.agent.kubelet import Folders
     from gpuyard.cluster.agent.running import run
 
@@ -111,7 +111,7 @@ def scheduler(
         )
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     config = _prepare(cluster_config)
-    from gpuyard.backends.kubernetes.credentials import connect
+    from gpuyard.clients.kube.credentials import connect
     from gpuyard.cluster.scheduler.server import serve
 
     serve(connect(), config, listen, tls, _endpoint(metrics_listen, hami_names))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import replace
 
-from gpuyard.backends.local.plan import Caller
+from gpuyard.backends.host.submission import Submission, prepare, with_digest
 from gpuyard.cli.common import (
     Command,
     Options,
@@ -21,22 +21,22 @@ from gpuyard.cli.common import (
 )
 from gpuyard.cli.docker_flags import with_positional_image
 from gpuyard.cli.run_flags import naming_flags, pairs, workload_of
+from gpuyard.executors.process.plan import Caller
 from gpuyard.model.containers import PULL_POLICIES, ImageChoice
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.requests import ISOLATION_CHOICES
 from gpuyard.model.workloads import KUBERNETES
+from gpuyard.node.context import NodeContext
+from gpuyard.node.shares import unexpected_notes
 from gpuyard.placement.refusal import Refusal
 from gpuyard.placement.resolve import POLICIES
-from gpuyard.yard.finding import Placing, for_cluster
-from gpuyard.yard.sharing import unexpected_notes
-from gpuyard.yard.site import Site
-from gpuyard.yard.submission import Submission, prepare, with_digest
+from gpuyard.yard.lookup import Placing, for_cluster
 
 if TYPE_CHECKING:
+    from gpuyard.backends.kubernetes.submission import Launch
     from gpuyard.inputs.nodes import Node
     from gpuyard.inputs.workload_file import Reading
-    from gpuyard.yard.clusters.launching import Launch
 
 # A sweep prints one for each job, and a full host has a reason for each card.
 _LONGEST_REASON = 160
@@ -206,24 +206,24 @@ def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags
 
     def look() -> Inventory | None:
         is_for_cluster = (options.on or options.settings().engine) == KUBERNETES
-        return None if is_for_cluster else options.site().look()
+        return None if is_for_cluster else options.node_context().inventory()
 
     with naming_flags(flags):
         workload = workload_of(flags, look)
-        site, caller = options.reconciled_site(), _caller()
+        ctx, caller = options.reconciled_context(), _caller()
         streams = {"stdin": flags["interactive"], "tty": flags["tty"]}
         if launch := for_cluster(
-            site, workload, caller.env, options.on, _placing(flags), from_file=False, **streams
+            ctx, workload, caller.env, options.on, _placing(flags), from_file=False, **streams
         ):
             if detach and (flags["remove"] or flags["interactive"]):
                 raise InvalidField(
                     "detach", "in a cluster, --rm and -i need the foreground", "Leave one out."
                 )
             return _in_cluster(
-                site, launch, detach, no_wait, dry_run, remove=flags["remove"], **streams
+                ctx, launch, detach, no_wait, dry_run, remove=flags["remove"], **streams
             )
         submission = prepare(
-            site,
+            ctx,
             workload,
             caller,
             detached=detach,
@@ -232,15 +232,15 @@ def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags
             **streams,
         )
     if dry_run:
-        return _print_plan(site, submission, no_wait=no_wait, replacing=False)
+        return _print_plan(ctx, submission, no_wait=no_wait, replacing=False)
     if submission.record.backend != "local":
+        from gpuyard.backends.host.replace import fetch_images
         from gpuyard.cli.pull_progress import PullProgress
-        from gpuyard.yard.applying import fetch_images
 
         with PullProgress() as report:
-            submission = fetch_images(site, submission, no_wait=no_wait, report=report)
+            submission = fetch_images(ctx, submission, no_wait=no_wait, report=report)
     with naming_flags(flags):
-        return _start(site, submission, no_wait=no_wait)
+        return _start(ctx, submission, no_wait=no_wait)
 
 
 @click.command()
@@ -263,9 +263,9 @@ def apply(
     If it is already queued or running, nothing changes. A changed file replaces it.
     A plan of gpustack-runtime is read too.
     """
+    from gpuyard.backends.host.replace import making_way
     from gpuyard.cli.pull_progress import PullProgress
     from gpuyard.inputs.workload_file import opened_workload
-    from gpuyard.yard.applying import making_way
     from gpuyard.yard.job import Job
 
     def as_plan(root: "Node") -> "Reading | None":
@@ -277,24 +277,24 @@ def apply(
         if options.namespace and workload.namespace not in (None, options.namespace):
             problem = f"is {workload.namespace}, but --namespace is {options.namespace}"
             raise InvalidField("namespace", problem, "Keep one of the two.")
-        site, caller = options.reconciled_site(), _caller()
+        ctx, caller = options.reconciled_context(), _caller()
         if launch := for_cluster(
-            site, workload, caller.env, options.on, _placing(flags), from_file=True
+            ctx, workload, caller.env, options.on, _placing(flags), from_file=True
         ):
-            return _in_cluster(site, launch, detach, no_wait, dry_run)
-        submission = with_digest(prepare(site, workload, caller, detached=detach, on=options.on))
+            return _in_cluster(ctx, launch, detach, no_wait, dry_run)
+        submission = with_digest(prepare(ctx, workload, caller, detached=detach, on=options.on))
     if dry_run:
-        return _print_plan(site, submission, no_wait=no_wait, replacing=True)
+        return _print_plan(ctx, submission, no_wait=no_wait, replacing=True)
     with (
         PullProgress() as report,
-        making_way(site, submission, no_wait=no_wait, report=report, tell=say) as due,
+        making_way(ctx, submission, no_wait=no_wait, report=report, tell=say) as due,
     ):
         if due:
-            return _start(site, due, no_wait=no_wait)
+            return _start(ctx, due, no_wait=no_wait)
     if detach:
         click.echo(submission.record.entry.name)
         return 0
-    return exit_status_of(Job(site, submission.record.entry.name), None)
+    return exit_status_of(Job(ctx, submission.record.entry.name), None)
 
 
 def _placing(flags: dict[str, Any]) -> Placing:
@@ -304,7 +304,7 @@ def _placing(flags: dict[str, Any]) -> Placing:
 
 
 def _in_cluster(
-    site: Site,
+    ctx: NodeContext,
     launch: "Launch",
     detach: bool,
     no_wait: bool,
@@ -317,15 +317,15 @@ def _in_cluster(
     _tell_of(launch.images)
     if dry_run:
         return _print_manifests(launch.manifests)
-    job, is_new = launch.start(site, no_wait=no_wait, tell=say)
+    job, is_new = launch.start(ctx, no_wait=no_wait, tell=say)
     if detach:
         click.echo(job.name)
         return 0
     if not is_new:
         return exit_status_of(job, None)
-    from gpuyard.yard.clusters import foreground
+    from gpuyard.backends.kubernetes import attach
 
-    return foreground.run(job, stdin=stdin, tty=tty, remove=remove, tell=say)
+    return attach.run(job, stdin=stdin, tty=tty, remove=remove, tell=say)
 
 
 def _caller() -> Caller:
@@ -339,11 +339,11 @@ def _caller() -> Caller:
     return Caller.current(env)
 
 
-def _print_plan(site: Site, submission: Submission, *, no_wait: bool, replacing: bool) -> int:
+def _print_plan(ctx: NodeContext, submission: Submission, *, no_wait: bool, replacing: bool) -> int:
+    from gpuyard.backends.host.dry_run import dry_run
     from gpuyard.model.secrets import masked
-    from gpuyard.yard.dry_run import dry_run
 
-    plan = dry_run(site, submission, no_wait=no_wait, replacing=replacing)
+    plan = dry_run(ctx, submission, no_wait=no_wait, replacing=replacing)
     hidden = {field: masked(getattr(plan, field)) for field in _USERS_PLAN_FIELDS}
     print_json(replace(plan, **hidden))
     return 0
@@ -374,10 +374,10 @@ def _tell_of(images: tuple[ImageChoice, ...]) -> None:
             say(warning)
 
 
-def _start(site: Site, submission: Submission, *, no_wait: bool) -> int:
+def _start(ctx: NodeContext, submission: Submission, *, no_wait: bool) -> int:
     entry = submission.record.entry
-    if site.settings.simulate:
-        say(f"simulated host {os.path.basename(site.settings.simulate)}; no real GPU is used")
+    if ctx.settings.simulate:
+        say(f"simulated host {os.path.basename(ctx.settings.simulate)}; no real GPU is used")
     _tell_of(submission.images)
 
     def announce(refusal: Refusal) -> None:
@@ -387,19 +387,19 @@ def _start(site: Site, submission: Submission, *, no_wait: bool) -> int:
         say(f"{entry.name} waits for {refusal.request.describe()} ({why})")
 
     if submission.record.detached:
-        from gpuyard.yard import detached
+        from gpuyard.backends.host import launch
 
-        if refusal := detached.submit(site, submission, no_wait=no_wait):
+        if refusal := launch.submit(ctx, submission, no_wait=no_wait):
             announce(refusal)
         elif not all(request.whole for request in entry.requests):
-            started = site.files.workload(entry.name).load()
+            started = ctx.files.workload(entry.name).load()
             for note in unexpected_notes((started and started.entry.grants) or ()):
                 say(f"its share is booked but not enforced: {note}")
         click.echo(entry.name)
         return 0
-    from gpuyard.yard import foreground
+    from gpuyard.backends.host import foreground
 
-    wait_status = foreground.run(site, submission, no_wait=no_wait, on_queued=announce, tell=say)
+    wait_status = attach.run(ctx, submission, no_wait=no_wait, on_queued=announce, tell=say)
     if os.WIFSIGNALED(wait_status):
         die_by_signal(os.WTERMSIG(wait_status))
     # Nothing is left to flush, and the shell is waiting.

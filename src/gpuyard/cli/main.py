@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from gpuyard import __version__
-from gpuyard.cli import habits
+from gpuyard.cli import suggestions
 from gpuyard.cli.common import Options, complete_hosts, die_by_signal, say
 from gpuyard.model import errors
 
@@ -63,7 +63,7 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in _COMMAND_MODULES and not ctx.resilient_parsing:
-            meant = habits.COMMANDS.get(args[0])
+            meant = suggestions.COMMANDS.get(args[0])
             raise errors.InvalidInput(
                 f"there is no command {errors.quote(args[0])}",
                 f"Try: gpuyard {meant}" if meant else errors.suggest(args[0], _COMMAND_MODULES),
@@ -133,7 +133,9 @@ def _explain_usage(error: click.UsageError) -> None:
     elif context := error.ctx:
         message = error.format_message().replace("\n\t", " ")  # Click lists choices a line each.
         has_format = any(each.name == "output_format" for each in context.command.params)
-        if remedy := habits.remedy_for_option(context.info_name, option, has_format=has_format):
+        if remedy := suggestions.remedy_for_option(
+            context.info_name, option, has_format=has_format
+        ):
             say(f"{context.info_name} has no option {option}", remedy)
         else:
             say(message, f"See: {context.command_path} --help")

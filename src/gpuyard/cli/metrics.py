@@ -31,8 +31,8 @@ def metrics(
     from gpuyard.system.serving import listen, log, start_logging
 
     start_logging()
-    site = options.site()
-    host = HostMetrics(site, node or socket.gethostname(), hami_names)
+    ctx = options.node_context()
+    host = HostMetrics(ctx, node or socket.gethostname(), hami_names)
     if once:
         sys.stdout.buffer.write(host.scrape().text())
         return
@@ -43,7 +43,7 @@ def metrics(
         "serving http://%s:%d/metrics from the %s ledger in %s",
         f"[{name}]" if ":" in name else name,
         port,
-        "shared" if site.folder.shared else "private",
-        site.folder.path,
+        "shared" if ctx.folder.shared else "private",
+        ctx.folder.path,
     )
     Endpoint(opened, hami_names).serve(host.scrape)

@@ -11,7 +11,7 @@ from gpuyard.model.requests import MOST_DEVICES, Gpus
 from gpuyard.model.units import format_bytes, format_ranges
 
 if TYPE_CHECKING:
-    from gpuyard.yard.kept_partitions import Listed, Listing
+    from gpuyard.backends.host.manual_partitions import Listed, Listing
 
 
 @click.group()
@@ -24,9 +24,9 @@ def partition() -> None:
 @click.pass_obj
 def list_partitions(options: Options, output_format: str) -> None:
     """List the partitions, and those that could be made now."""
-    from gpuyard.yard.kept_partitions import listing
+    from gpuyard.backends.host.manual_partitions import listing
 
-    found = listing(options.reconciled_site())
+    found = listing(options.reconciled_context())
     (print_json if output_format == "json" else _print_listing)(found)
 
 
@@ -53,23 +53,23 @@ def create(
     output_format: str,
 ) -> None:
     """Make a partition that stays until it is deleted, such as 3g.40gb, and print its id."""
+    from gpuyard.backends.host import manual_partitions
     from gpuyard.cli.run_flags import naming_flags
     from gpuyard.model.errors import InvalidField
-    from gpuyard.yard import kept_partitions
 
     if (profile is None) == (memory is None):
         raise InvalidInput("say how large it is", "Give either a profile or --gpu-memory.")
-    site = options.reconciled_site()
+    ctx = options.reconciled_context()
     with naming_flags():
         try:
             gpus = Gpus(count=count, memory=memory, devices=devices, isolation="hardware")
-            ids = kept_partitions.create(site, gpus, profile)
+            ids = manual_partitions.create(ctx, gpus, profile)
         except InvalidField as error:
             if error.field == "profile":
                 raise InvalidInput(error.cause, error.remedy) from None
             raise error.under("gpus") from None
     if output_format == "json":
-        print_json([each for each in kept_partitions.listing(site).partitions if each.id in ids])
+        print_json([each for each in manual_partitions.listing(ctx).partitions if each.id in ids])
     else:
         click.echo("\n".join(ids))
 
@@ -80,13 +80,13 @@ def create(
 @click.pass_obj
 def delete(options: Options, names: Sequence[str], output_format: str) -> None:
     """Destroy idle partitions that `partition create` made, and print their ids."""
-    from gpuyard.yard import kept_partitions
+    from gpuyard.backends.host import manual_partitions
 
-    site = options.reconciled_site()
-    inventory = site.look()
-    ids = list(dict.fromkeys(kept_partitions.resolve_partition(inventory, x) for x in names))
+    ctx = options.reconciled_context()
+    inventory = ctx.inventory()
+    ids = list(dict.fromkeys(manual_partitions.resolve_partition(inventory, x) for x in names))
     for device_id in ids:
-        kept_partitions.delete(site, device_id)
+        manual_partitions.delete(ctx, device_id)
         if output_format == "table":
             click.echo(device_id)
     if output_format == "json":

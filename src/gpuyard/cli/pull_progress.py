@@ -9,7 +9,7 @@ from gpuyard.cli.common import say
 from gpuyard.model.units import format_bytes
 
 if TYPE_CHECKING:
-    from gpuyard.backends.engine.images import Progress
+    from gpuyard.executors.engine.images import Progress
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 5
 _BAR_COLUMNS = 30

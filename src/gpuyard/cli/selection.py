@@ -6,8 +6,8 @@ import click
 
 from gpuyard.cli.common import complete_names, say
 from gpuyard.model.names import parse_selector
-from gpuyard.yard.finding import Target, named, selected
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
+from gpuyard.yard.lookup import Target, named, selected
 
 names_argument = click.argument("names", nargs=-1, metavar="NAME...", shell_complete=complete_names)
 label_option = click.option(
@@ -21,13 +21,18 @@ label_option = click.option(
 
 
 def chosen(
-    site: Site, on: str | None, names: Sequence[str], labels: Sequence[str], *, ended: bool = False
+    ctx: NodeContext,
+    on: str | None,
+    names: Sequence[str],
+    labels: Sequence[str],
+    *,
+    ended: bool = False,
 ) -> list[Target]:
     """Labels and `ended` narrow each other."""
-    targets = named(site, names, on)
+    targets = named(ctx, names, on)
     if labels or ended:
         keys = {each.key for each in targets}
-        found = selected(site, on, parse_selector(labels), only_ended=ended, tell=say)
+        found = selected(ctx, on, parse_selector(labels), only_ended=ended, tell=say)
         targets += [each for each in found if each.key not in keys]
     return targets
 

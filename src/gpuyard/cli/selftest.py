@@ -72,10 +72,10 @@ def selftest(
     """
     from gpuyard.cli.tables import print_notes, print_table
     from gpuyard.selftest import results, steps
-    from gpuyard.selftest.runner import Order, SelfTest
+    from gpuyard.selftest.runner import JobSpec, SelfTest
     from gpuyard.selftest.trial import Terms
 
-    order = Order(
+    order = JobSpec(
         steps=steps.selected(only, skip),
         terms=Terms(python=_program(python), window_seconds=parse_duration(window, "--window")),
         gpus=Gpus(count=gpus, devices=devices),

@@ -8,9 +8,9 @@ import click
 from gpuyard.cli.common import SECONDS, Options, exit_status_of, place_options, say
 from gpuyard.cli.selection import chosen, label_option, names_argument, nothing_has
 from gpuyard.model.errors import GpuyardError, InvalidInput, NotFound, WaitTimeout
-from gpuyard.yard.finding import Target, named
+from gpuyard.node.context import NodeContext
 from gpuyard.yard.job import Job
-from gpuyard.yard.site import Site
+from gpuyard.yard.lookup import Target, named
 
 _OWN_FAILURE = 125
 
@@ -39,12 +39,12 @@ def wait(
         raise InvalidInput("no workload is named", "Give a name, or --label.")
     if len(names) == 1 and not labels:
         return _wait_for(options.job(names[0]), goal, timeout)
-    site = options.site_for_own_files()
-    for target in named(site, names, options.on):
-        target.open(site).status()  # A misspelt name must not take hours to show.
-    if not (targets := chosen(site, options.on, names, labels)):
+    ctx = options.context_for_own_files()
+    for target in named(ctx, names, options.on):
+        target.open(ctx).status()  # A misspelt name must not take hours to show.
+    if not (targets := chosen(ctx, options.on, names, labels)):
         raise NotFound(*nothing_has(labels))
-    return _wait_for_all(site, targets, goal, timeout)
+    return _wait_for_all(ctx, targets, goal, timeout)
 
 
 def _wait_for(job: Job, goal: str, timeout_seconds: float | None) -> int:
@@ -61,13 +61,13 @@ def _wait_for(job: Job, goal: str, timeout_seconds: float | None) -> int:
 
 
 def _wait_for_all(
-    site: Site, targets: Sequence[Target], goal: str, timeout_seconds: float | None
+    ctx: NodeContext, targets: Sequence[Target], goal: str, timeout_seconds: float | None
 ) -> int:
     began, first_failure = time.monotonic(), 0
     for target in targets:
         left_seconds = timeout_seconds and max(timeout_seconds - (time.monotonic() - began), 0)
         try:
-            status = _wait_for(target.open(site), goal, left_seconds)
+            status = _wait_for(target.open(ctx), goal, left_seconds)
             if status and goal == "exit":
                 say(f"{target.key} ended with status {status}")
         except WaitTimeout:

@@ -5,6 +5,9 @@ from datetime import datetime
 
 import click
 
+from gpuyard.backends.host import status
+from gpuyard.backends.host.pruning import prune
+from gpuyard.backends.host.reconcile import sweep
 from gpuyard.cli.common import (
     SECONDS,
     Options,
@@ -17,12 +20,9 @@ from gpuyard.cli.common import (
 from gpuyard.cli.selection import chosen, label_option, names_argument, nothing_has
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.names import parse_selector
-from gpuyard.yard import statuses
-from gpuyard.yard.finding import Target, find_job, for_each, list_everywhere
+from gpuyard.node.context import NodeContext
 from gpuyard.yard.job import Job
-from gpuyard.yard.pruning import prune
-from gpuyard.yard.recovery import sweep
-from gpuyard.yard.site import Site
+from gpuyard.yard.lookup import Target, find_job, for_each, list_everywhere
 
 
 @click.command()
@@ -59,27 +59,27 @@ def ps(
         raise InvalidInput("--hours counts all the work of this host", remedy)
     if since and not only_hours:
         raise InvalidInput("--since is for GPU-hours", "Add --hours.")
-    site = options.reconciled_site()
-    simulated = site.settings.simulate is not None
+    ctx = options.reconciled_context()
+    simulated = ctx.settings.simulate is not None
     if only_hours:
-        hours = site.ledger.hours((since - datetime(1970, 1, 1)).days if since else 0)
+        hours = ctx.ledger.hours((since - datetime(1970, 1, 1)).days if since else 0)
         if output_format == "json":
             return print_json(hours)
         from gpuyard.cli.workload_tables import print_hours
 
         return print_hours(hours, simulated=simulated)
     if include_ended:
-        prune(site, at_once=True)
-        sweep(site)
+        prune(ctx, at_once=True)
+        sweep(ctx)
     found = list_everywhere(
-        site, options.on, options.namespace, include_ended=include_ended, tell=say
+        ctx, options.on, options.namespace, include_ended=include_ended, tell=say
     )
-    found = statuses.select(found, options.namespace, parse_selector(labels))
+    found = status.select(found, options.namespace, parse_selector(labels))
     if output_format == "json":
         return print_json(found)
     from gpuyard.cli.workload_tables import print_statuses
 
-    hours = site.ledger.hours() if include_ended and not is_narrowed else []
+    hours = ctx.ledger.hours() if include_ended and not is_narrowed else []
     return print_statuses(found, hours, simulated=simulated)
 
 
@@ -90,7 +90,7 @@ def ps(
 @click.pass_obj
 def get(options: Options, name: str, output_format: str) -> None:
     """Show one workload, and why it waits if it does."""
-    status = find_job(options.site(), name, options.on).status()
+    status = find_job(options.node_context(), name, options.on).status()
     if output_format == "json":
         print_json(status)
     else:
@@ -131,10 +131,10 @@ def stop(options: Options, names: Sequence[str], grace: float | None, labels: Se
     """End workloads, or take them out of the queue. Their logs stay."""
     if not names and not labels:
         raise InvalidInput("no workload is named", "Give a name, or --label.")
-    site = options.site_for_own_files()
-    if not (targets := chosen(site, options.on, names, labels)):
+    ctx = options.context_for_own_files()
+    if not (targets := chosen(ctx, options.on, names, labels)):
         say(*nothing_has(labels))
-    return _for_each(site, targets, lambda job: job.stop(grace))
+    return _for_each(ctx, targets, lambda job: job.stop(grace))
 
 
 @click.command()
@@ -150,13 +150,13 @@ def rm(
     """Forget workloads, and delete their logs and containers."""
     if not names and not ended and not labels:
         raise InvalidInput("no workload is named", "Give a name, --label or --ended.")
-    site = options.site_for_own_files()
-    targets = chosen(site, options.on, names, labels, ended=ended)
+    ctx = options.context_for_own_files()
+    targets = chosen(ctx, options.on, names, labels, ended=ended)
     if not targets and not ended:
         say(*nothing_has(labels))
-    before = set(site.files.debris())
-    status = _for_each(site, targets, lambda job: job.remove(force=force))
-    if set(site.files.debris()) - before:
+    before = set(ctx.files.debris())
+    status = _for_each(ctx, targets, lambda job: job.remove(force=force))
+    if set(ctx.files.debris()) - before:
         say(
             "the engine has not removed the containers, and their devices are no longer booked",
             "They may still run. They are removed as soon as it answers.",
@@ -164,8 +164,8 @@ def rm(
     return status
 
 
-def _for_each(site: Site, targets: Sequence[Target], act: Callable[[Job], None]) -> int:
-    failures = for_each(site, targets, act)
+def _for_each(ctx: NodeContext, targets: Sequence[Target], act: Callable[[Job], None]) -> int:
+    failures = for_each(ctx, targets, act)
     for cause, remedy in dict.fromkeys((error.cause, error.remedy) for error in failures):
         say(cause, remedy)
     return 1 if failures else 0

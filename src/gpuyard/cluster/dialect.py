@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes.objects import Container, Pod, quantity
 from gpuyard.backends.kubernetes.pooling import POOL_FIELD, pool_of
+from gpuyard.clients.kube.objects import Container, Pod, quantity
 from gpuyard.cluster.config import Config, Defaults
 from gpuyard.cluster.hami import device_id_of
 from gpuyard.hardware.vendors import VENDORS, Vendor, Vendors

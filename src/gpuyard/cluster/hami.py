@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpuyard.backends.kubernetes.annotations import RANGES, Holding
-from gpuyard.backends.kubernetes.objects import Pod
+from gpuyard.clients.kube.objects import Pod
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.devices import Device, Inventory, normalize_pci_address
 from gpuyard.model.requests import Grant, Role

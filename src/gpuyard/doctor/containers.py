@@ -6,8 +6,8 @@ from collections.abc import Generator
 
 from gpuyard.access import cdi
 from gpuyard.access.host_files import HostFiles
-from gpuyard.backends.engine.dialects import DIALECTS
-from gpuyard.backends.engine.discovery import Engine, candidates, find_engine, usual_addresses
+from gpuyard.clients.engine.dialects import DIALECTS
+from gpuyard.clients.engine.discovery import Engine, candidates, find_engine, usual_addresses
 from gpuyard.doctor.findings import SIMULATED, Finding, Findings, Host, some_of
 from gpuyard.hardware.vendors import Vendor
 from gpuyard.model.devices import Device

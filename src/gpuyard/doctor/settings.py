@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from gpuyard.doctor.findings import Finding, Findings, Host
 from gpuyard.hardware.partitioning import may_partition
 from gpuyard.inputs.settings import Settings
-from gpuyard.ledger.marks import Marks
+from gpuyard.ledger.partition_records import PartitionRecords
 from gpuyard.model.errors import InvalidField, StateError, quote
 from gpuyard.model.requests import Steps
+from gpuyard.node.context import NodeContext
 from gpuyard.placement.resolve import check_steps
-from gpuyard.yard.site import Site
 
 _PREFIX = "GPUYARD_"
 
@@ -32,7 +32,7 @@ def _steps(settings: Settings) -> Findings:
 
 def _rules(settings: Settings) -> Findings:
     try:
-        Site(settings).rules()
+        NodeContext(settings).rules()
     except StateError as error:
         yield Finding("settings", "problem", error.cause, error.remedy or "Correct or remove it.")
 
@@ -49,7 +49,9 @@ def _misspelt_variables() -> Findings:
 def _partition_devices(host: Host) -> Findings:
     settings = host.settings
     for word in settings.partition_devices:
-        shown = Marks(replace(settings, partition_devices=(word,))).shown_on(lambda: host.inventory)
+        shown = PartitionRecords(replace(settings, partition_devices=(word,))).shown_on(
+            lambda: host.inventory
+        )
         if not any(card.layout and card.layout.is_handed_over for card in shown.devices):
             message = f"partition_devices: {quote(word)} names no card in MIG mode"
             remedy = "Correct it, or turn MIG on with `nvidia-smi -i INDEX -mig 1`."

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from gpuyard.hardware import pci
 from gpuyard.hardware.libraries import Finder
 from gpuyard.hardware.probe import Detection, Probe
+from gpuyard.hardware.validate import validated
 from gpuyard.hardware.vendors import Vendor, vendors_of
-from gpuyard.hardware.vetting import vetted
 from gpuyard.inputs.settings import PathArgument, Settings, load_settings
 from gpuyard.model.devices import Inventory, Topology, VendorState
 from gpuyard.system.sysfs import read_int
@@ -74,26 +74,26 @@ def _detect_vendor(probe: Probe, finder: Finder, timeout_seconds: float) -> Dete
     if not probe.library_path:
         missing = f"the {vendor.title} driver is not installed (no {library.names[0]})"
         return Detection("absent", missing)
-    from gpuyard.hardware import apart
+    from gpuyard.hardware import subprocess_probe
 
-    folders, look = finder.folders_needed(library), apart.detect_apart
-    if vendor.name in _asked and not apart.can_fork(folders):
-        from gpuyard.hardware import standby
+    folders, look = finder.folders_needed(library), subprocess_probe.detect_apart
+    if vendor.name in _asked and not subprocess_probe.can_fork(folders):
+        from gpuyard.hardware import forkserver
 
-        look = standby.detect_again
+        look = forkserver.detect_again
     _asked.add(vendor.name)
     try:
         result = look(probe, folders, timeout_seconds)
-    except apart.NoAnswer as failure:
+    except subprocess_probe.NoAnswer as failure:
         return failure.result
     _proven.add(vendor.name)
     return result
 
 
-def end_standbys() -> None:
+def end_forkservers() -> None:
     """For a caller that looks no more, or that must have no children but those it knows."""
-    if standby := sys.modules.get("gpuyard.hardware.standby"):
-        standby.end_all()
+    if standby := sys.modules.get("gpuyard.hardware.forkserver"):
+        forkserver.end_all()
 
 
 def _without_imitations(
@@ -147,7 +147,7 @@ def read_host(settings: Settings, *, links: bool = True, slow_readings: bool = T
         for name, vendor in vendors.items()
     }
     results = dict(_without_imitations(results, vendors, root))
-    cards = vetted(card for result in results.values() for card in result.devices)
+    cards = validated(card for result in results.values() for card in result.devices)
     topology = Topology()
     if links:
         from gpuyard.hardware.topology import read_topology

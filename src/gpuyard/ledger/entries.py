@@ -54,7 +54,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grants: tuple[Grant, ...] | None = None
     granted_at: EpochSeconds | None = None
     # Keeps a workload's devices while it is replaced, whenever no other entry has its name.
-    stands_in: bool = False
+    is_placeholder: bool = False
     # By device id: memory of unseen outside programs when it was booked.
     unseen_bytes: dict[str, int] = {}
     time_limit_seconds: float | None = None
@@ -79,4 +79,4 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def rank(self) -> tuple[bool, int, float, str]:
-        return not self.stands_in, -self.priority, self.arrived_at, self.id
+        return not self.is_placeholder, -self.priority, self.arrived_at, self.id

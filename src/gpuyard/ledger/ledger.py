@@ -19,7 +19,7 @@ from gpuyard.ledger.store import Table, open_table
 from gpuyard.model.errors import StateError
 
 SUPERVISOR_LIFELINE_PREFIX = "supervisor-"
-_RECEIPT = ".json"
+_BACKUP = ".json"
 # A draft this old is of a process that was killed.
 _DRAFT_SECONDS = 60
 
@@ -61,8 +61,8 @@ class View:
     def queue(self) -> list[Entry]:
         """The waiters who can take their turn, by priority and then arrival."""
         waiting = (e for e in self.entries.values() if e.waiting and not self.is_away(e))
-        named = {entry.identity for entry in self.entries.values() if not entry.stands_in}
-        due = (entry for entry in waiting if not (entry.stands_in and entry.identity in named))
+        named = {entry.identity for entry in self.entries.values() if not entry.is_placeholder}
+        due = (entry for entry in waiting if not (entry.is_placeholder and entry.identity in named))
         return sorted(due, key=lambda entry: entry.rank)
 
     def waiting_lifelines(self) -> list[str]:
@@ -92,10 +92,10 @@ class Transaction(View):
         self.changed = True
 
     def delete(self, entry_id: str) -> None:
-        receipt = f"{self._lifelines.path}/{entry_id}{_RECEIPT}"
+        backup = f"{self._lifelines.path}/{entry_id}{_BACKUP}"
         if (old := self._stored.pop(entry_id, None)) and old.grants:
-            self._table.add_hours(hours.rows_of(old, old.gpus, _end_of(old, receipt)))
-        _remove(receipt)
+            self._table.add_hours(hours.rows_of(old, old.gpus, _end_of(old, backup)))
+        _remove(backup)
         self._table.delete(entry_id)
         self.entries.pop(entry_id, None)
         self.changed = True
@@ -115,9 +115,9 @@ class Transaction(View):
         folder = self._lifelines.path
         names = os.listdir(folder)
         for name in names:
-            if name.endswith(_RECEIPT) and name.removesuffix(_RECEIPT) not in self.entries:
-                entry = _read_receipt(f"{folder}/{name}")
-                if entry and name == entry.id + _RECEIPT and self._admit(entry):
+            if name.endswith(_BACKUP) and name.removesuffix(_BACKUP) not in self.entries:
+                entry = _read_backup(f"{folder}/{name}")
+                if entry and name == entry.id + _BACKUP and self._admit(entry):
                     self._table.put(entry)
                     self._stored[entry.id] = entry
                     self.changed = True
@@ -173,8 +173,8 @@ class Ledger:
             stored = table.read()
             view = View(stored, self.lifelines, self.claims)
             names = os.listdir(self.lifelines.path)
-        receipts = {name.removesuffix(_RECEIPT) for name in names if name.endswith(_RECEIPT)}
-        if view.dead or not receipts.issubset(view.entries):
+        backups = {name.removesuffix(_BACKUP) for name in names if name.endswith(_BACKUP)}
+        if view.dead or not backups.issubset(view.entries):
             with suppress(StateError):
                 with self.transaction() as transaction:
                     pass
@@ -189,11 +189,11 @@ class Ledger:
     def note_alive(self, entry_id: str) -> None:
         """If the host goes down, its hours end here."""
         with suppress(OSError):
-            os.utime(f"{self.lifelines.path}/{entry_id}{_RECEIPT}", follow_symlinks=False)
+            os.utime(f"{self.lifelines.path}/{entry_id}{_BACKUP}", follow_symlinks=False)
 
-    def keep_receipt(self, entry: Entry) -> None:
+    def keep_backup(self, entry: Entry) -> None:
         """A copy of a booking beside its lifeline, from which a lost ledger is rebuilt."""
-        path = f"{self.lifelines.path}/{entry.id}{_RECEIPT}"
+        path = f"{self.lifelines.path}/{entry.id}{_BACKUP}"
         with suppress(OSError, StateError):
             self._folder.make_file(path)
             with open(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), "wb") as file:
@@ -209,18 +209,18 @@ class Ledger:
             if stored and stored.grants and not with_grants:
                 entry = replace(stored, holder=entry.holder)
             transaction.put(entry)
-        self.keep_receipt(entry)
+        self.keep_backup(entry)
 
     def amend(self, entry_id: str, change: Callable[[Entry], Entry]) -> None:
         with self.transaction() as transaction:
             if stored := transaction.entries.get(entry_id):
                 transaction.put(changed := change(stored))
-                self.keep_receipt(changed)
+                self.keep_backup(changed)
 
     def may_be_booked(self, entry_id: str) -> bool:
         """Mostly without opening the ledger."""
-        receipt = f"{self.lifelines.path}/{entry_id}{_RECEIPT}"
-        if os.path.exists(receipt) or self.lifelines.is_held(entry_id) is not False:
+        backup = f"{self.lifelines.path}/{entry_id}{_BACKUP}"
+        if os.path.exists(backup) or self.lifelines.is_held(entry_id) is not False:
             return True
         # Whoever booked it may have been killed before writing the receipt.
         with suppress(StateError), open_table(self._folder, write=False) as table:
@@ -251,11 +251,11 @@ class Ledger:
             self.lifelines.give_up(entry_id)
 
 
-def _end_of(entry: Entry, receipt: str) -> float:
+def _end_of(entry: Entry, backup: str) -> float:
     """Now, unless it has not been seen since the host started. Pods outlast that unseen."""
     now = time.time()
     with suppress(OSError):
-        seen_at = os.lstat(receipt).st_mtime
+        seen_at = os.lstat(backup).st_mtime
         if seen_at < now - time.clock_gettime(time.CLOCK_BOOTTIME) and not entry.pod_uids:
             return seen_at
     return now
@@ -266,7 +266,7 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _read_receipt(path: str) -> Entry | None:
+def _read_backup(path: str) -> Entry | None:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             return msgspec.json.decode(file.read() or b"", type=Entry)

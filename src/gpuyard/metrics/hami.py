@@ -11,7 +11,7 @@ from gpuyard.model.statuses import Status
 from gpuyard.model.units import MIB
 
 if TYPE_CHECKING:
-    from gpuyard.yard.overview import Overview
+    from gpuyard.backends.host.overview import Overview
 
 # Each label's current name, and its legacy one.
 Labels = dict[str, str]

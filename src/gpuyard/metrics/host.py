@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from gpuyard import __version__
+from gpuyard.backends.host.overview import Overview, Split, overview
 from gpuyard.hardware.detection import read_host
 from gpuyard.ledger import timings
 from gpuyard.metrics import families, hami
@@ -13,9 +14,8 @@ from gpuyard.metrics.sources import Source
 from gpuyard.model.devices import Inventory
 from gpuyard.model.requests import at_peak
 from gpuyard.model.statuses import Status
+from gpuyard.node.context import NodeContext
 from gpuyard.system.serving import log
-from gpuyard.yard.overview import Overview, Split, overview
-from gpuyard.yard.site import Site
 
 
 class HostMetrics:
@@ -23,7 +23,7 @@ class HostMetrics:
 
     def __init__(
         self,
-        site: Site,
+        ctx: NodeContext,
         node: str,
         hami_names: Collection[str] = (),
         *,
@@ -31,7 +31,7 @@ class HostMetrics:
         amend: Callable[[Inventory], Inventory] = lambda inventory: inventory,
         cordoned_elsewhere: Callable[[], Collection[str]] = tuple,
     ) -> None:
-        self._site, self._node, self._hami_names = site, node, hami_names
+        self._ctx, self._node, self._hami_names = ctx, node, hami_names
         self._component, self._amend = component, amend
         self._cordoned_elsewhere = cordoned_elsewhere
         self._hardware: Source[Inventory] = Source("hardware")
@@ -40,11 +40,11 @@ class HostMetrics:
         self._drivers: dict[str, str] = {}
 
     def scrape(self) -> Page:
-        page, site, node = Page(), self._site, self._node
-        is_simulated = bool(site.settings.simulate)
+        page, ctx, node = Page(), self._ctx, self._node
+        is_simulated = bool(ctx.settings.simulate)
         inventory = self._hardware.ask(self._look)
         seen = self._ledger.ask(
-            lambda: overview(site, inventory or Inventory(simulated=is_simulated))
+            lambda: overview(ctx, inventory or Inventory(simulated=is_simulated))
         )
         page.add(families.BUILD, 1, __version__, self._component)
         page.add(families.SIMULATED, is_simulated, node)
@@ -52,22 +52,22 @@ class HostMetrics:
         page.add(families.SOURCE_UP, seen is not None, node, self._ledger.name)
         if inventory:
             self._add_drivers(page, inventory)
-            cordoned = {*site.cordons.read(), *self._cordoned_elsewhere()}
+            cordoned = {*ctx.cordons.read(), *self._cordoned_elsewhere()}
             _add_readings(page, node, inventory, cordoned)
         if seen:
             _add_bookings(page, node, seen)
             for status in seen.workloads:
                 _add_workload(page, node, status)
             _add_queue(page, node, seen.queue)
-        if recorded := timings.read(site.folder):
+        if recorded := timings.read(ctx.folder):
             add_timings(page, node, recorded)
         if self._hami_names:
             hami.add_host(hami.Names(page, self._hami_names), node, inventory, seen)
         return page
 
     def _look(self) -> Inventory:
-        site = self._site
-        return self._amend(site.marks.shown_on(lambda: read_host(site.settings, links=False)))
+        ctx = self._ctx
+        return self._amend(ctx.marks.shown_on(lambda: read_host(ctx.settings, links=False)))
 
     def _add_drivers(self, page: Page, inventory: Inventory) -> None:
         for each in inventory.vendors:

@@ -26,7 +26,7 @@ from gpuyard.selftest.testbed import (
 )
 from gpuyard.selftest.trial import Skipped, Terms, Trial
 from gpuyard.selftest.workers import StepFailure
-from gpuyard.yard.facade import Yard
+from gpuyard.yard.api import Yard
 
 # A step leaves this much for each that follows, or half of what is left, so that a few that hang
 # do not use up the time of all the others.
@@ -34,7 +34,7 @@ _KEPT_SECONDS = 20
 _SHORTEST_RUN_SECONDS = 2
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class JobSpec(Struct, frozen=True, kw_only=True):
     steps: Sequence[Step]
     terms: Terms
     gpus: Gpus
@@ -47,7 +47,7 @@ class Order(Struct, frozen=True, kw_only=True):
 class SelfTest:
     """`tell` takes a line of progress."""
 
-    def __init__(self, settings: Settings, order: Order, tell: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, order: JobSpec, tell: Callable[[str], None]) -> None:
         self._settings, self._order, self._tell = settings, order, tell
         self._frameworks = facts.of_frameworks(order.terms.python)
         self._inventory = read_host(settings)

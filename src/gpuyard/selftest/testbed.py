@@ -23,13 +23,13 @@ from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import GpuyardError, NoDevices, NoRoom
 from gpuyard.model.requests import Gpus, Request
 from gpuyard.model.units import GIB, MIB
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import observe
 from gpuyard.placement.filters import memory_room_bytes
 from gpuyard.placement.host import IDLE, Host
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
-from gpuyard.yard.facade import Yard
+from gpuyard.yard.api import Yard
 from gpuyard.yard.lease import Lease
-from gpuyard.yard.site import Site
-from gpuyard.yard.usage import observe
 
 GPUYARD = sys.executable, "-P", "-m", "gpuyard"
 JOBS_PACKAGE = "gpuyard_jobs"
@@ -108,7 +108,7 @@ def scratch_folder(settings: Settings) -> Iterator[Path]:
     """The limiter is loaded from it, which a temporary folder mounted noexec would not allow."""
     parent = tempfile.gettempdir()
     if os.statvfs(parent).f_flag & os.ST_NOEXEC:
-        parent = Site(settings).files.shown_path
+        parent = NodeContext(settings).files.shown_path
     with tempfile.TemporaryDirectory(
         prefix="gpuyard-selftest-", dir=parent, ignore_cleanup_errors=True
     ) as name:
@@ -118,7 +118,7 @@ def scratch_folder(settings: Settings) -> Iterator[Path]:
 class Testbed:
     def __init__(self, settings: Settings, config: str | None, lease: Lease, folder: Path) -> None:
         self.folder = folder
-        self.site = Site(replace(settings, home=str(folder / "state")))
+        self.ctx = NodeContext(replace(settings, home=str(folder / "state")))
         shutil.copytree(Path(__file__).with_name("jobs"), folder / JOBS_PACKAGE)
         inherited = without_parents_choices(os.environ).items()
         self.env = {
@@ -127,7 +127,7 @@ class Testbed:
         self.env |= _OWN_SETTINGS | {name: str(folder / name.lower()) for name in _CACHE_VARIABLES}
         # The last keeps the lease for as long as a job outlives a self-test that was killed.
         self.env |= {
-            "GPUYARD_HOME": self.site.folder.root,
+            "GPUYARD_HOME": self.ctx.folder.root,
             "GPUYARD_SYSROOT": settings.sysroot or "",
             "GPUYARD_CONFIG": os.path.abspath(config) if config else "",
             WORKLOAD_VARIABLE: lease.env[WORKLOAD_VARIABLE],
@@ -143,7 +143,7 @@ class Testbed:
         self.calibration: tuple[int, float] | None = None
 
     def look(self) -> Inventory:
-        return read_host(self.site.settings, links=False, slow_readings=False)
+        return read_host(self.ctx.settings, links=False, slow_readings=False)
 
     def first_card_now(self) -> Device:
         for card in self.look().devices:

@@ -14,10 +14,10 @@ from msgspec import Struct, to_builtins
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.statuses import Status
 from gpuyard.model.units import MIB
+from gpuyard.node import readings
 from gpuyard.selftest.results import Figure, Run, Value, Wanted
 from gpuyard.selftest.testbed import GPUYARD, JOBS_PACKAGE, Testbed
 from gpuyard.selftest.workers import StepFailure, Worker
-from gpuyard.yard import measuring
 from gpuyard.yard.job import Job
 
 # What the backstop allows a process beyond its share.
@@ -166,7 +166,7 @@ class Trial:
         return result
 
     def status(self, worker: Worker) -> Status:
-        return Job(self.testbed.site, worker.name).status()
+        return Job(self.testbed.ctx, worker.name).status()
 
     def log_compute_use(self, *workers: Worker) -> None:
         """Note what the limiter believes that they have just used, to set beside what they got."""
@@ -197,15 +197,15 @@ class Trial:
         Where the driver hides whose a process is, its figure is the card's growth since
         `measure_from_now`, so no other job's use may have changed in between.
         """
-        site, reading = self.testbed.site, self.testbed.first_card_now().reading
+        ctx, reading = self.testbed.ctx, self.testbed.first_card_now().reading
         listed = (x.memory_bytes for x in reading.processes or () if x.pid == worker.pid)
         driver_bytes, before_bytes = next(listed, None), self._used_before[worker.name]
         is_listed = driver_bytes is not None
         if not is_listed and reading.memory_used_bytes is not None and before_bytes is not None:
             driver_bytes = reading.memory_used_bytes - before_bytes
-        (entry,) = (each for each in site.ledger.read().bookings() if each.name == worker.name)
+        (entry,) = (each for each in ctx.ledger.read().bookings() if each.name == worker.name)
         grant = next(x for x in entry.grants or () if x.device_id == self.testbed.cards[0].id)
-        charge = measuring.charged(site, entry, grant)
+        charge = readings.charged(ctx, entry, grant)
         self.log(
             "memory",
             job=worker.name,

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
+from gpuyard.backends.host import status, stop
+from gpuyard.backends.host.handle import Handle
+from gpuyard.backends.host.reconcile import reconcile
 from gpuyard.inputs.settings import PathArgument
 from gpuyard.model import checks
 from gpuyard.model.errors import GpuyardError, InvalidField, StateError
 from gpuyard.model.statuses import Status
-from gpuyard.yard import statuses, stopping
-from gpuyard.yard.handle import Handle
-from gpuyard.yard.recovery import reconcile
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
@@ -24,16 +24,16 @@ if TYPE_CHECKING:
 class Job:
     """Holds no state, so any process of the owner can make one with `Yard.job`."""
 
-    def __init__(self, site: Site, name: str) -> None:
+    def __init__(self, ctx: NodeContext, name: str) -> None:
         self.name = name
-        self._handle = Handle(site, name)
+        self._handle = Handle(ctx, name)
 
     def __repr__(self) -> str:
         return f"Job({self.name!r})"
 
     def status(self) -> Status:
-        reconcile(self._handle.site)
-        return statuses.get_status(self._handle.site, self.name)
+        reconcile(self._handle.ctx)
+        return status.get_status(self._handle.ctx, self.name)
 
     def wait(self, timeout_seconds: float | None = None) -> int | None:
         """The exit status, with 128 + N for signal N. None if it never ran or nobody saw it end."""
@@ -127,7 +127,7 @@ class Job:
 
         found = {"status": to_builtins(self.status()), "engine": {}}
         if self._handle.record().backend != "local":
-            from gpuyard.yard.containers.reaching import engine_view
+            from gpuyard.executors.engine.logs import engine_view
 
             found["engine"] = engine_view(self._handle.files)
         return {"workload": self._handle.files.load_description(), **masked(found)}
@@ -136,20 +136,20 @@ class Job:
         self, *, memory: str | None = None, compute: int | None = None, container: str | None = None
     ) -> None:
         """Change its share of each device while it runs. A `compute` of 0 gives that share up."""
-        from gpuyard.yard.resizing import resize
+        from gpuyard.backends.host.resize import resize
 
-        reconcile(self._handle.site)
+        reconcile(self._handle.ctx)
         record = self._handle.record()
         if record.state == "queued" or record.if_cut_short:
             remedy = "Wait until it runs, or submit it again with the new size."
             raise GpuyardError(f"{self.name} has not started yet", remedy)
-        resize(self._handle.site, record.entry, memory, compute, container)
+        resize(self._handle.ctx, record.entry, memory, compute, container)
 
     def stop(self, grace_seconds: float | None = None) -> None:
         """SIGTERM to all its processes, then SIGKILL. Returns once its devices are free."""
         if grace_seconds is not None:
             checks.check_seconds(grace_seconds, "grace_seconds")
-        stopping.stop(self._handle, self._handle.record(), grace_seconds, may_abandon=False)
+        stop.stop(self._handle, self._handle.record(), grace_seconds, may_abandon=False)
 
     def remove(self, *, force: bool = False, grace_seconds: float | None = None) -> None:
         """Forget it, with its log and containers. One that is running needs `force`."""
@@ -164,8 +164,8 @@ class Job:
         if record and record.is_live and not force:
             raise GpuyardError(f"{self.name} is running", "Stop it first, or add --force.")
         if record and not force:
-            stopping.ping(self._handle, record)
-        stopping.remove(self._handle, record, may_abandon=force)
+            stop.ping(self._handle, record)
+        stop.remove(self._handle, record, may_abandon=force)
 
 
 def execute(job: Job, command: "Command") -> "CompletedProcess[bytes]":

@@ -6,40 +6,40 @@ from types import TracebackType
 from gpuyard.access.allocation import allowed_env
 from gpuyard.access.edits import edits_for
 from gpuyard.access.shares import with_libraries
+from gpuyard.backends.host.scheduler import Booking
 from gpuyard.ledger import claims
 from gpuyard.model.requests import Gpus, Grant
+from gpuyard.node import partitions, shares
+from gpuyard.node.context import NodeContext
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
-from gpuyard.yard import partitions, sharing
-from gpuyard.yard.admission import Booking
-from gpuyard.yard.site import Site
 
 
 def _noted(grants: tuple[Grant, ...]) -> tuple[Grant, ...]:
-    return sharing.with_isolation(grants, "main", "a lease holds only programs that get its env")
+    return shares.with_isolation(grants, "main", "a lease holds only programs that get its env")
 
 
 class Lease:
     """Lasts until `release`, or until this process and those given its `env` have ended."""
 
-    def __init__(self, site: Site, booking: Booking, gpus: Gpus) -> None:
+    def __init__(self, ctx: NodeContext, booking: Booking, gpus: Gpus) -> None:
         entry = booking.entry
         self.name = entry.name
         self.grants = _noted(entry.grants or ())
-        form = site.settings.device_variables
-        edits = edits_for(self.grants, gpus, booking.inventory, site.vendors, form)
-        share = sharing.plan_share(
-            site, entry, site.settings.share_terms(), self.grants, gpus, booking.inventory
+        form = ctx.settings.device_variables
+        edits = edits_for(self.grants, gpus, booking.inventory, ctx.vendors, form)
+        share = shares.plan_share(
+            ctx, entry, ctx.settings.share_terms(), self.grants, gpus, booking.inventory
         )
         libraries = {}
-        if share and not sharing.host_obstacle(share, sharing.LOADER_SEPARATORS):
-            sharing.create(site, share, in_container=False)
+        if share and not shares.host_obstacle(share, shares.LOADER_SEPARATORS):
+            shares.create(ctx, share, in_container=False)
             libraries = share.variables(in_container=False)
         self.env = edits.env | with_libraries(os.environ, libraries) | {WORKLOAD_VARIABLE: entry.id}
         self.env |= allowed_env(entry.requests[0])
         self.env |= {name: value for name, value in edits.unset.items() if name in os.environ}
         self.cpus = edits.cpus
         self.memory_nodes = edits.memory_nodes
-        self._site = site
+        self._ctx = ctx
         self._booking = booking
         self._taken_by = os.getpid()
 
@@ -52,19 +52,19 @@ class Lease:
 
     def resize(self, *, memory: str | None = None, compute: int | None = None) -> None:
         """As `Job.resize`."""
-        from gpuyard.yard.resizing import resize
+        from gpuyard.backends.host.resize import resize
 
-        self.grants = _noted(resize(self._site, self._booking.entry, memory, compute, None))
+        self.grants = _noted(resize(self._ctx, self._booking.entry, memory, compute, None))
 
     def release(self) -> None:
         """Safe to call twice. In a forked child it leaves the parent's lease alone."""
         if not self.released and os.getpid() == self._taken_by:
             claims.withdraw(self._booking.lifeline.claim_fds)
-            self._site.ledger.give_up(self._booking.entry.id)
+            self._ctx.ledger.give_up(self._booking.entry.id)
         self._booking.lifeline.close()
         if os.getpid() == self._taken_by:
-            sharing.sweep(self._site)
-            partitions.sweep(self._site)
+            shares.sweep(self._ctx)
+            partitions.sweep(self._ctx)
 
     def __enter__(self) -> "Lease":
         return self

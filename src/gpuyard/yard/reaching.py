@@ -20,23 +20,24 @@ from msgspec import Struct
 from gpuyard.access.edits import edits_for, laid_over
 from gpuyard.access.inheritance import without_parents_choices
 from gpuyard.access.shares import with_libraries
-from gpuyard.backends.local import programs
-from gpuyard.backends.output import STDERR, STDOUT, Output
+from gpuyard.backends.host.handle import Handle
+from gpuyard.backends.host.job_store import HAS_GUESTS, WorkloadFiles
+from gpuyard.backends.host.records import Record
+from gpuyard.backends.host.submission import plan_for
+from gpuyard.executors import log_files
+from gpuyard.executors.output import STDERR, STDOUT, Output
+from gpuyard.executors.process import programs
 from gpuyard.ledger.folder import state_errors
 from gpuyard.model import checks
 from gpuyard.model.errors import GpuyardError, InvalidField
 from gpuyard.model.requests import Gpus
+from gpuyard.node import shares
+from gpuyard.node.context import NodeContext
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
-from gpuyard.yard import log_file, sharing
-from gpuyard.yard.handle import Handle
-from gpuyard.yard.owner_files import HAS_GUESTS, WorkloadFiles
-from gpuyard.yard.records import Record
-from gpuyard.yard.site import Site
-from gpuyard.yard.submission import plan_for
 
 if TYPE_CHECKING:
-    from gpuyard.backends.engine.api import Api
-    from gpuyard.backends.engine.deployment import Member
+    from gpuyard.clients.engine.api import Api
+    from gpuyard.executors.engine.group import EngineContainer
 
 Completed = subprocess.CompletedProcess[bytes]
 
@@ -80,28 +81,28 @@ def checked_words(command: Sequence[object]) -> tuple[str, ...]:
 def execute(handle: Handle, command: Command) -> Completed:
     record = handle.record_with(command.container)
     run = _in_container if record.backend != "local" else _beside_process
-    return run(handle.site, handle.files, record, command)
+    return run(handle.ctx, handle.files, record, command)
 
 
 def _beside_process(
-    site: Site, files: WorkloadFiles, record: Record, command: Command
+    ctx: NodeContext, files: WorkloadFiles, record: Record, command: Command
 ) -> Completed:
     """With its devices, and where they were kept, its environment and folder."""
     if record.state != "running":
         raise GpuyardError(f"{files.name} is {record.state}, not running")
     if command.user:
         raise InvalidField("user", "the local backend cannot honour this", "Leave it out.")
-    entry, inventory, form = record.entry, site.look(), record.terms.device_variables
+    entry, inventory, form = record.entry, ctx.inventory(), record.terms.device_variables
     with state_errors(files.shown_path):
         files.write(HAS_GUESTS, b"")
-    edits = edits_for(entry.grants or (), Gpus(), inventory, site.vendors, form)
+    edits = edits_for(entry.grants or (), Gpus(), inventory, ctx.vendors, form)
     env, folder = laid_over(without_parents_choices(os.environ), edits.env, edits.unset), None
     if record.detached:
-        order = files.load_order()
-        planned = plan_for(site, record, order, inventory)
-        env, folder = laid_over(order.caller.env, planned.env, planned.unset), planned.working_dir
+        spec = files.load_spec()
+        planned = plan_for(ctx, record, spec, inventory)
+        env, folder = laid_over(spec.caller.env, planned.env, planned.unset), planned.working_dir
     env |= command.env
-    share = sharing.load(site, entry, entry.requests[0].container)
+    share = shares.load(ctx, entry, entry.requests[0].container)
     env |= with_libraries(env, share.variables(in_container=False) if share else {})
     is_piped = not command.on_terminal
     try:
@@ -121,8 +122,10 @@ def _beside_process(
     return result
 
 
-def _in_container(site: Site, files: WorkloadFiles, record: Record, command: Command) -> Completed:
-    from gpuyard.yard.containers.reaching import running_member
+def _in_container(
+    ctx: NodeContext, files: WorkloadFiles, record: Record, command: Command
+) -> Completed:
+    from gpuyard.executors.engine.logs import running_member
 
     deployment, member = running_member(files, record, command.container)
     return in_member(deployment.api, member, command)
@@ -131,8 +134,8 @@ def _in_container(site: Site, files: WorkloadFiles, record: Record, command: Com
 def in_member(api: "Api", member: "Member", command: Command) -> Completed:
     from contextlib import closing
 
-    from gpuyard.backends import terminal
-    from gpuyard.backends.engine import streams
+    from gpuyard.executors import terminal
+    from gpuyard.executors.engine import streams
 
     execution = streams.Execution(
         api,
@@ -171,7 +174,7 @@ def log_chunks(
     """An empty one comes whenever nothing else has for a moment."""
     record = handle.record_with(container)
     if record.backend != "local":
-        from gpuyard.yard.containers.reaching import read_log
+        from gpuyard.executors.engine.logs import read_log
 
         batches = read_log(
             handle.files,
@@ -191,7 +194,7 @@ def log_chunks(
             f"{handle.name} has no log: in the foreground, output goes to the terminal",
             "Start it with --detach to keep one.",
         )
-    return log_file.read(handle.files, handle.latest_record, follow=follow, tail=tail)
+    return log_files.read(handle.files, handle.latest_record, follow=follow, tail=tail)
 
 
 async def without_blocking(chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:

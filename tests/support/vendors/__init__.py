@@ -23,7 +23,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.hardware.detection import end_standbys
+from gpuyard.hardware.detection import end_forkservers
 from tests.support.compiler import compile_library
 
 MIB = 1 << 20
@@ -109,4 +109,4 @@ def standin_library(tmp_path_factory):
 @pytest.fixture
 def vendor_host(bare_cli, sysfs, driver, standin_library):
     yield StandinHost(bare_cli, sysfs, driver, standin_library)
-    end_standbys()
+    end_forkservers()

@@ -5,7 +5,7 @@ import json
 import msgspec
 
 import gpuyard
-from gpuyard.access.injection import Means, container_edits
+from gpuyard.access.injection import InjectionMethod, container_edits
 from gpuyard.model.devices import Inventory
 from gpuyard.model.requests import Gpus, Grant
 
@@ -25,7 +25,7 @@ def grants_of(*devices):
 
 
 def edits_of(sysfs, inventory, *devices, **means):
-    means = Means(sysroot=str(sysfs.root), **means)
+    means = InjectionMethod(sysroot=str(sysfs.root), **means)
     return container_edits(grants_of(*devices), Gpus(), inventory, means, privileged=False)
 
 

@@ -1,7 +1,7 @@
 """What the vendors that share nvml_like.c have in common."""
 
 import gpuyard
-from gpuyard.access.injection import Means, container_edits
+from gpuyard.access.injection import InjectionMethod, container_edits
 from gpuyard.model.requests import Gpus, Grant
 
 SOURCE = "nvml_like.c"
@@ -55,5 +55,5 @@ def edits_of(host, monkeypatch, indexes, **means):
         for device in card.partitions or (card,)
         if device.index in indexes
     ]
-    means = Means(sysroot=str(host.sysfs.root), sysroot_is_host=True, **means)
+    means = InjectionMethod(sysroot=str(host.sysfs.root), sysroot_is_host=True, **means)
     return container_edits(grants, Gpus(count=len(grants)), inventory, means, privileged=False)

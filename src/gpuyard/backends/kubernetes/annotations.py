@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from gpuyard.backends.kubernetes.objects import Pod
+from gpuyard.clients.kube.objects import Pod
 from gpuyard.model.devices import (
     ComputeMode,
     Device,

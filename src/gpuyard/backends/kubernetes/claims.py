@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from gpuyard.backends.kubernetes.objects import Object, Quantities, Wire, quantity
+from gpuyard.clients.kube.objects import Object, Quantities, Wire, quantity
 
 MEMORY, COMPUTE = "memory", "compute"
 

@@ -10,9 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.access.injection import NO_RUNTIME_DEVICES
-from gpuyard.backends.containers import SCRIPT_PATH, needs_default_shm, other_runtime
 from gpuyard.backends.kubernetes import annotations
-from gpuyard.backends.kubernetes.asking import Asked, request_of
+from gpuyard.backends.kubernetes.device_requests import Asked, request_of
 from gpuyard.backends.kubernetes.naming import (
     DRA_API,
     HOSTNAME_LABEL,
@@ -21,8 +20,9 @@ from gpuyard.backends.kubernetes.naming import (
     Note,
     dns_label,
 )
-from gpuyard.backends.kubernetes.refusals import LOOPBACK
 from gpuyard.backends.kubernetes.security import security_context
+from gpuyard.backends.kubernetes.validate import LOOPBACK
+from gpuyard.executors.containers import SCRIPT_PATH, needs_default_shm, other_runtime
 from gpuyard.model.containers import Container, parse_restart
 from gpuyard.model.errors import InvalidField
 from gpuyard.model.parts import Check, File, Port, parse_millicores, parse_ports

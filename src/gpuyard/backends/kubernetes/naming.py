@@ -5,7 +5,7 @@ from typing import Any
 from zlib import crc32
 
 from gpuyard.backends.kubernetes.annotations import Versioned
-from gpuyard.backends.kubernetes.objects import segment
+from gpuyard.clients.kube.objects import segment
 from gpuyard.model.parts import Port
 from gpuyard.model.requests import Role
 

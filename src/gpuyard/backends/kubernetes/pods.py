@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from gpuyard.backends.kubernetes.api import MERGE_PATCH, Api
 from gpuyard.backends.kubernetes.claims import Claim
 from gpuyard.backends.kubernetes.manifests import Json
 from gpuyard.backends.kubernetes.naming import STOPPED, WORKLOAD, collection
-from gpuyard.backends.kubernetes.objects import Object, segment
-from gpuyard.backends.kubernetes.observing import OwnPod, status_of
+from gpuyard.backends.kubernetes.status import OwnPod, status_of
+from gpuyard.clients.kube.api import MERGE_PATCH, Api
+from gpuyard.clients.kube.objects import Object, segment
 from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField
 from gpuyard.model.statuses import Status
 

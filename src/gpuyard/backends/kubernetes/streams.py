@@ -12,11 +12,11 @@ from typing import Any
 import httpx2
 from httpx2.websockets import HTTPXWSException
 
-from gpuyard.backends.engine.failures import start_failure
-from gpuyard.backends.kubernetes.api import Api
-from gpuyard.backends.kubernetes.objects import Pod
-from gpuyard.backends.kubernetes.patience import PassingFailure, Patience
-from gpuyard.backends.output import STDERR, STDOUT, Output, nanoseconds
+from gpuyard.clients.kube.api import Api
+from gpuyard.clients.kube.objects import Pod
+from gpuyard.clients.kube.retry import PassingFailure, Retry
+from gpuyard.executors.engine.failures import start_failure
+from gpuyard.executors.output import STDERR, STDOUT, Output, nanoseconds
 from gpuyard.model.errors import ClusterError, InvalidInput
 
 # A followed log is asked for again after this much silence, which may be a dead connection.
@@ -54,11 +54,11 @@ class LogReader:
         self._given_hashes: deque[int] = deque(maxlen=_REMEMBERED_LINES)
 
     def read(self, *, follow: bool, previous: bool = False) -> Iterator[bytes]:
-        patience = Patience()
+        patience = Retry()
         while True:
             try:
                 for lines in self._new_lines(follow, previous):
-                    patience = Patience()
+                    patience = Retry()
                     yield b"".join(
                         lines if self._keeps_stamps else (x.partition(b" ")[2] for x in lines)
                     )

@@ -33,7 +33,7 @@ def top(options: Options, interval_seconds: float, once: bool, only_ascii: bool,
     if feed:
         from gpuyard.cli.top.feed import answer_requests
 
-        answer_requests(options.site())
+        answer_requests(options.node_context())
         return 0
 
     if math.isnan(interval_seconds):
@@ -49,7 +49,7 @@ def top(options: Options, interval_seconds: float, once: bool, only_ascii: bool,
     if once or terminal == "dumb" or not (sys.stdin.isatty() and sys.stdout.isatty()):
         _print_once(options, pen)
         return 0
-    options.site()  # Bad settings are refused before the screen is taken.
+    options.node_context()  # Bad settings are refused before the screen is taken.
     for name in ("COLUMNS", "LINES"):
         os.environ.pop(name, None)  # If exported, they would outlast a resize of the window.
     if not sys.stderr.isatty():
@@ -64,11 +64,11 @@ def top(options: Options, interval_seconds: float, once: bool, only_ascii: bool,
 
 
 def _print_once(options: Options, pen: "Pen") -> None:
+    from gpuyard.backends.host.overview import overview
     from gpuyard.cli.tables import print_lines
     from gpuyard.cli.top.board import Board
-    from gpuyard.yard.overview import overview
 
     board = Board(pen)
-    board.take(overview(options.reconciled_site()))
+    board.take(overview(options.reconciled_context()))
     lines = board.draw_all(shutil.get_terminal_size((120, 24)).columns)
     print_lines("".join(span.text for span in line).rstrip() for line in lines)

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from gpuyard.backends.host.overview import Overview
 from gpuyard.cli.top.cards import Cards, faults, legend
 from gpuyard.cli.top.drawing import Line, Pen
 from gpuyard.cli.top.listings import Item, Listing, listings
-from gpuyard.yard.overview import Overview
 
 _UNLIMITED_LINES = 1 << 20
 _MOST_FAULTS = 2

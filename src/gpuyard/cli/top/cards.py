@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from gpuyard.backends.host.overview import DeviceView
 from gpuyard.cli.top.drawing import UNKNOWN, Cell, Column, Line, Pen, Table, Tone, short_size
 from gpuyard.model.devices import Inventory
-from gpuyard.yard.overview import DeviceView
 
 _HISTORY_LOOKS = 60
 _NARROWEST_CARD = 38

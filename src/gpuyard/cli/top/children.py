@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
+from gpuyard.backends.host.overview import Overview
 from gpuyard.cli.common import Options
 from gpuyard.model.statuses import Status
 from gpuyard.model.text import valid_unicode
-from gpuyard.yard.overview import Overview
 
 LOG_LINES = 1000
 _LONGEST_ANSWER_BYTES = 1 << 28

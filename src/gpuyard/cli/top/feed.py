@@ -7,18 +7,18 @@ import os
 import sys
 import time
 
+from gpuyard.backends.host.overview import overview
+from gpuyard.backends.host.reconcile import reconcile
 from gpuyard.hardware.nvidia.session import Session
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.text import to_json
-from gpuyard.yard.overview import overview
-from gpuyard.yard.recovery import reconcile
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 
 # The ledger leaves out the dead by itself. This only tidies up after a crash.
 _RECONCILE_SECONDS = 30
 
 
-def answer_requests(site: Site) -> None:
+def answer_requests(ctx: NodeContext) -> None:
     """An answer is an `Overview`, or the text of an error."""
     reconcile_at, session = 0.0, Session()
     with open(os.dup(1), "wb") as answers:
@@ -26,9 +26,9 @@ def answer_requests(site: Site) -> None:
         for _ in sys.stdin.buffer:
             try:
                 if time.monotonic() >= reconcile_at:
-                    reconcile(site)
+                    reconcile(ctx)
                     reconcile_at = time.monotonic() + _RECONCILE_SECONDS
-                look = overview(site)
+                look = overview(ctx)
                 session.after(look.inventory)
                 answer = to_json(look)
             except GpuyardError as error:

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from gpuyard.backends.host.overview import Overview
 from gpuyard.cli.top.drawing import UNKNOWN, Cell, Column, Line, Pen, Table, short_size
 from gpuyard.cli.workload_tables import detail
 from gpuyard.model.requests import at_peak
 from gpuyard.model.statuses import Status
 from gpuyard.model.units import format_ranges
-from gpuyard.yard.overview import Overview
 
 
 class Item(Struct, frozen=True):

@@ -7,25 +7,26 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes import annotations, objects
-from gpuyard.backends.kubernetes.api import MERGE_PATCH, Api
+from gpuyard.backends.kubernetes import annotations
+from gpuyard.clients.kube import objects
+from gpuyard.clients.kube.api import MERGE_PATCH, Api
 from gpuyard.cluster import hami
 from gpuyard.cluster.agent import bookings, kubelet, publishing, slices
 from gpuyard.cluster.agent.cards import Cards
 from gpuyard.cluster.agent.claims import Claims
 from gpuyard.cluster.agent.dra import Driver
+from gpuyard.cluster.agent.events import Events
 from gpuyard.cluster.agent.hardware import Hardware
 from gpuyard.cluster.agent.kubelet import CDI_KIND, Assignment, Folders
-from gpuyard.cluster.agent.notices import Notices
 from gpuyard.cluster.agent.plugin import Plugin
 from gpuyard.cluster.agent.pods import Pods, Scene
 from gpuyard.cluster.config import Choosing, Config
 from gpuyard.cluster.service import in_background, log
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.errors import GpuyardError, quote
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import observe
 from gpuyard.placement.host import Host
-from gpuyard.yard.site import Site
-from gpuyard.yard.usage import observe
 
 # The kubelet can hear of a pod a moment before we do.
 _GRANT_WAIT_SECONDS = 0.2
@@ -34,21 +35,23 @@ _REPEAT_PATCH_SECONDS = 5
 
 
 class Agent:
-    def __init__(self, api: Api, site: Site, config: Config, node: str, folders: Folders) -> None:
-        self._api, self._site, self._config, self._node, self._folders = (
+    def __init__(
+        self, api: Api, ctx: NodeContext, config: Config, node: str, folders: Folders
+    ) -> None:
+        self._api, self._ctx, self._config, self._node, self._folders = (
             api,
-            site,
+            ctx,
             config,
             node,
             folders,
         )
         self.woken = threading.Event()
-        self.notices = Notices(api, node, self.wake)
-        self.pods = Pods(site, config, folders, self.notices, self.wake)
+        self.events = Events(api, node, self.wake)
+        self.pods = Pods(ctx, config, folders, self.events, self.wake)
         self.plugins: dict[str, Plugin] = {}
-        self.hardware = Hardware(site.settings, config)
+        self.hardware = Hardware(ctx.settings, config)
         self._own_node: objects.Node | None = None
-        self._claims = Claims(api, site, node, folders, self.pods)
+        self._claims = Claims(api, ctx, node, folders, self.pods)
         self.driver = None
         if config.mode == "dra":
             self.driver = Driver(self._claims, node, folders.kubelet_root, self.scene, self.wake)
@@ -141,7 +144,7 @@ class Agent:
         foreign = sorted(ids - self._own_ids)
         if foreign and vendor not in self._warned:
             self._warned.add(vendor)
-            self.notices.about_node(
+            self.events.about_node(
                 "DevicePluginConflict",
                 f"the kubelet has ids for {self._config.rows[vendor].resources.count} that are not "
                 f"gpuyard's, such as {quote(foreign[0])}. Most likely another device plugin, the "
@@ -204,7 +207,7 @@ class Agent:
             if self._own_node:  # It says which card HAMi means.
                 self.pods.reconcile(scene)
                 self._claims.reconcile(scene)
-            self._entries = self._site.ledger.read().bookings()
+            self._entries = self._ctx.ledger.read().bookings()
         finally:
             scene = self.scene()
             uses = observe(scene.host, self._entries).uses

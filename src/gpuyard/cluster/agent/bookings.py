@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes.objects import Metadata, Pod
+from gpuyard.clients.kube.objects import Metadata, Pod
 from gpuyard.cluster import dialect
 from gpuyard.cluster.agent.cards import Cards
 from gpuyard.cluster.agent.kubelet import Assignment, Folders
@@ -16,12 +16,12 @@ from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.errors import GpuyardError, InvalidField
 from gpuyard.model.names import DEFAULT_NAMESPACE
 from gpuyard.model.requests import Grant, Request
+from gpuyard.node import shares
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import observe
 from gpuyard.placement.allocator import place_together
 from gpuyard.placement.host import Host, Uses
 from gpuyard.placement.refusal import Refusal
-from gpuyard.yard import sharing
-from gpuyard.yard.site import Site
-from gpuyard.yard.usage import observe
 
 Plan = tuple[Sequence[Request], Sequence[Grant]]
 LIFELINE = "kube-agent"
@@ -43,7 +43,7 @@ def priority_of(pod: Pod) -> int:
 
 
 def book(
-    site: Site,
+    ctx: NodeContext,
     host: Host,
     uid: str,
     meta: Metadata,
@@ -53,23 +53,23 @@ def book(
 ) -> Entry:
     """A pod or a claim. The plan is made inside the transaction. Safe to repeat."""
     began_at = time.monotonic()
-    with site.ledger.transaction() as ledger:
+    with ctx.ledger.transaction() as ledger:
         if entry := ledger.entries.get(uid):
             return entry
         requests, grants = plan(observe(host, ledger.bookings()).uses)
         for container in {grant.container for grant in grants}:
             slots = (host.by_id.get(g.device_id) for g in grants if g.container == container)
-            rows = (site.vendors.get(slot.device.vendor) for slot in slots if slot)
+            rows = (ctx.vendors.get(slot.device.vendor) for slot in slots if slot)
             is_held = any(row and row.limiter for row in rows)
-            note = _NOT_SEEN if is_held else sharing.NO_LIMITER
-            grants = sharing.with_isolation(grants, container, note)
+            note = _NOT_SEEN if is_held else shares.NO_LIMITER
+            grants = shares.with_isolation(grants, container, note)
         entry = Entry(
             id=uid,
             name=meta.name
             if meta.namespace == DEFAULT_NAMESPACE
             else f"{meta.namespace}/{meta.name}",
             backend="kubernetes",
-            owner_uid=site.uid,
+            owner_uid=ctx.uid,
             priority=priority,
             arrived_at=time.time(),
             requests=tuple(requests),
@@ -79,8 +79,8 @@ def book(
             weight=host.weigh(grants),
         )
         ledger.put(entry)
-        timings.record(site.folder, time.monotonic() - began_at, ())
-    site.ledger.keep_receipt(entry)
+        timings.record(ctx.folder, time.monotonic() - began_at, ())
+    ctx.ledger.keep_backup(entry)
     return entry
 
 

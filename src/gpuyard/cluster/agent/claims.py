@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 from msgspec.structs import replace
 
 from gpuyard.backends.kubernetes.annotations import Holding
-from gpuyard.backends.kubernetes.api import Api
 from gpuyard.backends.kubernetes.claims import COMPUTE, MEMORY, Claim
 from gpuyard.backends.kubernetes.naming import DRA_DRIVER, collection, dra_device_name
-from gpuyard.backends.kubernetes.objects import Container, Pod, segment
+from gpuyard.clients.kube.api import Api
+from gpuyard.clients.kube.objects import Container, Pod, segment
 from gpuyard.cluster.agent import bookings, specs
 from gpuyard.cluster.agent.kubelet import CDI_KIND, Assignment, Folders
 from gpuyard.cluster.agent.pods import Pods, Scene
@@ -19,8 +19,8 @@ from gpuyard.ledger.liveness import pod_is_gone
 from gpuyard.model.errors import ClusterError, GpuyardError
 from gpuyard.model.names import split
 from gpuyard.model.requests import Grant
-from gpuyard.yard import partitions
-from gpuyard.yard.site import Site
+from gpuyard.node import partitions
+from gpuyard.node.context import NodeContext
 
 # Stands for all of a claim's requests, whose own names are in lower case.
 _ALL = "ALL"
@@ -29,10 +29,10 @@ _ALL = "ALL"
 class Claims:
     """A grant's `container` is a request of the claim, or all of them."""
 
-    def __init__(self, api: Api, site: Site, node: str, folders: Folders, pods: Pods) -> None:
-        self._api, self._site, self._node, self._folders, self._pods = (
+    def __init__(self, api: Api, ctx: NodeContext, node: str, folders: Folders, pods: Pods) -> None:
+        self._api, self._ctx, self._node, self._folders, self._pods = (
             api,
-            site,
+            ctx,
             node,
             folders,
             pods,
@@ -72,7 +72,7 @@ class Claims:
 
     def _is_used_by_request(self, users: Sequence[Pod], namespace: str, name: str) -> bool:
         """Two sets of limits could not both hold in one container."""
-        booked = {split(e.name) for e in self._site.ledger.read().bookings() if e.holder.pods}
+        booked = {split(e.name) for e in self._ctx.ledger.read().bookings() if e.holder.pods}
         requests = []
         for pod, container in _claiming(users, name):
             uses = pod.claims_of(container)
@@ -85,21 +85,21 @@ class Claims:
     def _write(self, scene: Scene, entry: Entry, users: Sequence[Pod]) -> None:
         pod, container = next(_claiming(users, split(entry.name)[1]), (Pod(), Container()))
         # A partition that cannot be made again is this claim's trouble, and not the node's.
-        entry, inventory = partitions.provide(self._site, entry, scene.host.inventory)
+        entry, inventory = partitions.provide(self._ctx, entry, scene.host.inventory)
         with self._pods.preparing():
             for assigned in _assignments(entry):
-                specs.write(self._site, self._folders, inventory, entry, assigned, container, pod)
+                specs.write(self._ctx, self._folders, inventory, entry, assigned, container, pod)
 
     def _book(
         self, scene: Scene, claim: Claim, grants: Sequence[Grant], users: Sequence[Pod]
     ) -> Entry:
         """A record of an earlier allocation of the same claim gives way."""
-        old = self._site.ledger.read().entries.get(claim.metadata.uid)
+        old = self._ctx.ledger.read().entries.get(claim.metadata.uid)
         if old and _amounts(old.grants or ()) != _amounts(grants):
             self.unprepare(old.id)
         holder = bookings.holder(self._folders, claim.pod_uids)
         return bookings.book(
-            self._site,
+            self._ctx,
             scene.host,
             claim.metadata.uid,
             claim.metadata,
@@ -113,14 +113,14 @@ class Claims:
     def unprepare(self, uid: str) -> None:
         """Safe for a claim that was never prepared."""
         with self._pods.booking:
-            with self._site.ledger.transaction() as ledger:
+            with self._ctx.ledger.transaction() as ledger:
                 if (entry := ledger.entries.get(uid)) and entry.holder.pods:
                     ledger.delete(uid)
             self._pods.sweep()
 
     def reconcile(self, scene: Scene) -> None:
         """A kubelet prepares a claim only for a pod's sandbox, and can forget to unprepare it."""
-        for entry in (each for each in self._site.ledger.read().bookings() if each.holder.pods):
+        for entry in (each for each in self._ctx.ledger.read().bookings() if each.holder.pods):
             paths = (specs.path_of(self._folders, each) for each in _assignments(entry))
             with suppress(GpuyardError):
                 if pod_is_gone(entry):
@@ -128,7 +128,7 @@ class Claims:
                 elif not all(map(os.path.exists, paths)) or _lacks_partitions(scene, entry):
                     users = self._pods.among(entry.pod_uids)
                     with self._pods.booking:
-                        if now := self._site.ledger.read().entries.get(entry.id):
+                        if now := self._ctx.ledger.read().entries.get(entry.id):
                             self._write(scene, now, users)
 
     def _pass_on(self, entry: Entry) -> None:
@@ -136,7 +136,7 @@ class Claims:
         claim = self._read(*split(entry.name), entry.id)
         if users := self._pods.among(claim.pod_uids if claim else ()):
             holder = bookings.holder(self._folders, [pod.local_uid for pod in users])
-            self._site.ledger.amend(entry.id, lambda now: replace(now, holder=holder))
+            self._ctx.ledger.amend(entry.id, lambda now: replace(now, holder=holder))
         else:
             self.unprepare(entry.id)
 

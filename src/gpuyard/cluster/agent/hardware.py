@@ -11,7 +11,7 @@ from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.cordons import Cordons
 from gpuyard.ledger.folder import StateFolder
-from gpuyard.ledger.marks import Marks
+from gpuyard.ledger.partition_records import PartitionRecords
 from gpuyard.model.devices import Device, Inventory, Reading
 from gpuyard.model.errors import GpuyardError
 from gpuyard.system import procfs
@@ -23,7 +23,7 @@ _MOST_LINKS_SECONDS = 600
 class Hardware:
     def __init__(self, settings: Settings, config: Config) -> None:
         self._settings, self._config = settings, config
-        self._marks, self._cordons = Marks(settings), Cordons(StateFolder(settings))
+        self._marks, self._cordons = PartitionRecords(settings), Cordons(StateFolder(settings))
         # As it is offered, and as the drivers have it.
         self.inventory = self.found = Inventory(simulated=bool(settings.simulate))
         self._began_at = self._links_due_at = time.monotonic()

@@ -8,7 +8,7 @@ from gpuyard.cluster.service import in_background
 from gpuyard.metrics.endpoint import Endpoint
 from gpuyard.metrics.host import HostMetrics
 from gpuyard.model.devices import Device, Inventory, Reading
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 
 
 def as_the_agent_sees(fresh: Inventory, known: Inventory, config: Config) -> Inventory:
@@ -27,9 +27,9 @@ def _unread(device: Device) -> Device:
     return replace(device, reading=Reading(), partitions=tuple(map(_unread, device.partitions)))
 
 
-def start(endpoint: Endpoint, site: Site, node: str, agent: Agent, config: Config) -> None:
+def start(endpoint: Endpoint, ctx: NodeContext, node: str, agent: Agent, config: Config) -> None:
     host = HostMetrics(
-        site,
+        ctx,
         node,
         endpoint.hami_names,
         component="agent",

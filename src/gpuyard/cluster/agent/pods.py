@@ -11,23 +11,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.backends.kubernetes.annotations import grants_of
-from gpuyard.backends.kubernetes.objects import Pod
 from gpuyard.backends.kubernetes.pooling import as_used, pool_of
+from gpuyard.clients.kube.objects import Pod
 from gpuyard.cluster import hami
 from gpuyard.cluster.agent import bookings, kubelet, specs
 from gpuyard.cluster.agent.cards import Cards
+from gpuyard.cluster.agent.events import Events
 from gpuyard.cluster.agent.kubelet import Assignment, Folders
-from gpuyard.cluster.agent.notices import Notices
 from gpuyard.cluster.config import Config
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.liveness import pod_is_gone
 from gpuyard.model.errors import CannotStart, GpuyardError, InvalidField, StateError
+from gpuyard.node import partitions, shares, strays
+from gpuyard.node.context import NodeContext
+from gpuyard.node.overuse import OveruseCheck
+from gpuyard.node.owners import is_in_cgroups
 from gpuyard.placement.host import Host, Uses
 from gpuyard.system.sysfs import list_names, read_text
-from gpuyard.yard import partitions, sharing, strays
-from gpuyard.yard.backstop import Backstop
-from gpuyard.yard.owners import is_in_cgroups
-from gpuyard.yard.site import Site
 
 _NOT_BOOKED, _OVER, _BYPASSED = "GpuNotGranted", "GpuShareExceeded", "GpuPluginBypassed"
 _OUTSIDE = "GpuOutsideGrant"
@@ -48,20 +48,20 @@ class Scene(Struct, frozen=True):
 class Pods:
     def __init__(
         self,
-        site: Site,
+        ctx: NodeContext,
         config: Config,
         folders: Folders,
-        notices: Notices,
+        events: Events,
         wake: Callable[[], None],
     ) -> None:
-        self._site, self._config, self._folders, self._notices = site, config, folders, notices
+        self._ctx, self._config, self._folders, self._events = ctx, config, folders, events
         self._wake = wake
         self._arrived = threading.Condition()
         # By the kubelet's UID, in the order of arrival.
         self._pods: dict[str, Pod] = {}
         self.has_listed = False
         self.booking = threading.RLock()
-        self._backstops: dict[str, Backstop] = {}
+        self._overuse_checks: dict[str, OveruseCheck] = {}
         # By entry id, the devices on which the latest look found it without a grant.
         self._was_astray: dict[str, set[str]] = {}
         # A pod that is gone keeps its booking until its containers are.
@@ -140,7 +140,7 @@ class Pods:
         """An init container and the one that reuses its ids cannot be told apart, so both are."""
         uid = starting[0].pod_uid
         has_specs = all(os.path.exists(specs.path_of(self._folders, each)) for each in starting)
-        if uid not in self._pods and has_specs and uid in self._site.ledger.read().entries:
+        if uid not in self._pods and has_specs and uid in self._ctx.ledger.read().entries:
             return  # A restart while the API server is away.
         with self._arrived:
             pod = self._arrived.wait_for(lambda: self._pods.get(uid), _POD_WAIT_SECONDS)
@@ -154,10 +154,10 @@ class Pods:
     def _write(self, scene: Scene, entry: Entry, pod: Pod, assigned: Sequence[Assignment]) -> None:
         for each in (each for each in assigned if each.cdi_name):
             with self.preparing():
-                entry, inventory = partitions.provide(self._site, entry, scene.host.inventory)
+                entry, inventory = partitions.provide(self._ctx, entry, scene.host.inventory)
                 used = as_used(entry.grants or (), pool_of(pod.metadata.annotations))
                 specs.write(
-                    self._site,
+                    self._ctx,
                     self._folders,
                     inventory,
                     replace(entry, grants=tuple(used)),
@@ -182,9 +182,9 @@ class Pods:
         self._fault = "", 0
 
     def sweep(self) -> None:
-        specs.sweep(self._folders, self._site.ledger.read().entries)
-        sharing.sweep(self._site)
-        partitions.sweep(self._site)
+        specs.sweep(self._folders, self._ctx.ledger.read().entries)
+        shares.sweep(self._ctx)
+        partitions.sweep(self._ctx)
 
     @contextmanager
     def reporting(self, pod: Pod) -> Iterator[None]:
@@ -194,9 +194,9 @@ class Pods:
             seconds = (
                 math.inf if pod.status.phase == "Running" else self._config.evict_after_seconds
             )
-            self._notices.trouble(pod, _NOT_BOOKED, error.cause, seconds)
+            self._events.trouble(pod, _NOT_BOOKED, error.cause, seconds)
             raise
-        self._notices.clear(pod.local_uid, _NOT_BOOKED)
+        self._events.clear(pod.local_uid, _NOT_BOOKED)
 
     def _book(self, scene: Scene, pod: Pod, assigned: Sequence[Assignment]) -> Entry:
         host, granted, by_hami = scene.host, grants_of(pod), hami.placed_on(pod)
@@ -214,7 +214,7 @@ class Pods:
             return bookings.as_running(host, pod, running)
 
         return bookings.book(
-            self._site,
+            self._ctx,
             host,
             pod.local_uid,
             pod.metadata,
@@ -225,11 +225,11 @@ class Pods:
 
     def _release_ended(self) -> dict[str, Entry]:
         """Gives the pods that stay booked."""
-        booked = {e.id: e for e in self._site.ledger.read().bookings() if e.pod_uids == (e.id,)}
+        booked = {e.id: e for e in self._ctx.ledger.read().bookings() if e.pod_uids == (e.id,)}
         for uid, entry in list(booked.items()):
             pod = self._pods.get(uid)
             if pod.has_ended if pod else self.has_listed and self._has_left(entry):
-                self._site.ledger.release(uid)
+                self._ctx.ledger.release(uid)
                 del booked[uid]
         with self._arrived:
             self._gone_at = {uid: at for uid, at in self._gone_at.items() if uid in booked}
@@ -250,15 +250,13 @@ class Pods:
             vendors = {card.vendor for card in scene.host.inventory.devices}
             for uid, pod in live.items() if vendors else ():
                 own = assigned.get(uid, [])
-                if (uid not in booked or uid in self._notices) and (
+                if (uid not in booked or uid in self._events) and (
                     own or not pod.spec.resource_claims
                 ):
                     with suppress(GpuyardError), self.reporting(pod):
                         if self._is_bookable(scene, pod, own):
                             booked[uid] = self._book(scene, pod, own)
-                            self._write(
-                                scene, booked[uid], pod, own if uid in self._notices else ()
-                            )
+                            self._write(scene, booked[uid], pod, own if uid in self._events else ())
                 self._check_plugin(pod, own)
             self.sweep()
 
@@ -269,7 +267,7 @@ class Pods:
             return True
         if any(each.cdi_name for each in assigned):
             # Until its first container starts, the kubelet may still be admitting the others.
-            return pod.local_uid in self._notices or pod.status.phase == "Running"
+            return pod.local_uid in self._events or pod.status.phase == "Running"
         placed = hami.grants_for(hami.placed_on(pod), scene.host.inventory, scene.amd_addresses)
         return bool(assigned and (placed or bookings.cards_in_use(scene.cards, pod, assigned)))
 
@@ -277,23 +275,27 @@ class Pods:
         with suppress(InvalidField):
             if not all(each.cdi_name for each in assigned) and grants_of(pod):
                 message = "another device plugin answered for it, so its grant does not hold"
-                self._notices.trouble(pod, _BYPASSED, message, 0)
+                self._events.trouble(pod, _BYPASSED, message, 0)
 
     def check_shares(self, scene: Scene, entries: Sequence[Entry]) -> None:
         """Against the driver's own figures, as a keeper does for a local job."""
-        terms, live = self._site.settings.share_terms(), self.live()
-        self._backstops = {e.id: self._backstops[e.id] for e in entries if e.id in self._backstops}
-        self._was_astray = {k: v for k, v in self._was_astray.items() if k in self._backstops}
-        for entry in () if self._site.settings.simulate else entries:
+        terms, live = self._ctx.settings.share_terms(), self.live()
+        self._overuse_checks = {
+            e.id: self._overuse_checks[e.id] for e in entries if e.id in self._overuse_checks
+        }
+        self._was_astray = {k: v for k, v in self._was_astray.items() if k in self._overuse_checks}
+        for entry in () if self._ctx.settings.simulate else entries:
             if not (pod := next(filter(None, map(live.get, entry.pod_uids)), None)):
                 continue
-            backstop = self._backstops.setdefault(entry.id, Backstop(self._site, entry, terms))
-            backstop.check(entry, scene.host.inventory)
-            if backstop.complaint:
-                seconds = 0 if backstop.must_stop else math.inf
-                self._notices.trouble(pod, _OVER, backstop.complaint, seconds)
+            overuse_check = self._overuse_checks.setdefault(
+                entry.id, OveruseCheck(self._ctx, entry, terms)
+            )
+            overuse_check.check(entry, scene.host.inventory)
+            if overuse_check.complaint:
+                seconds = 0 if overuse_check.must_stop else math.inf
+                self._events.trouble(pod, _OVER, overuse_check.complaint, seconds)
             else:
-                self._notices.clear(pod.local_uid, _OVER)
+                self._events.clear(pod.local_uid, _OVER)
             self._check_strays(scene, pod, entry, entries)
 
     def _check_strays(self, scene: Scene, pod: Pod, entry: Entry, entries: Sequence[Entry]) -> None:
@@ -307,7 +309,7 @@ class Pods:
             holders = [e for e in entries if any(g.device_id == device_id for g in e.grants or ())]
             if holders:
                 facts = strays.describe(entry, inventory, device_id, astray[device_id])
-                self._notices.clear(pod.local_uid, _OVER)
-                self._notices.trouble(pod, _OUTSIDE, f"{facts}, and another workload holds it", 0)
+                self._events.clear(pod.local_uid, _OVER)
+                self._events.trouble(pod, _OUTSIDE, f"{facts}, and another workload holds it", 0)
         if astray:
             self._was_astray[entry.id] = set(astray)

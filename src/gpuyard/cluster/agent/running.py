@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes import objects
-from gpuyard.backends.kubernetes.api import Api, Follower
+from gpuyard.clients.kube import objects
+from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.cluster.agent import metrics, slices
 from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.bookings import LIFELINE
@@ -21,8 +21,8 @@ from gpuyard.cluster.service import in_background, log
 from gpuyard.inputs.settings import Settings
 from gpuyard.metrics.endpoint import Endpoint
 from gpuyard.model.errors import GpuyardError, InvalidInput
+from gpuyard.node.context import NodeContext
 from gpuyard.system.serving import Reply, answer_gets, listen, plain
-from gpuyard.yard.site import Site
 
 _TICK_SECONDS, _KUBELET_SECONDS, _STALLED_SECONDS = 0.5, 2, 120
 # So that a burst of pods costs the Node a few patches.
@@ -70,7 +70,7 @@ class _Loop:
     def run(self, agent: Agent, ledger_file: str) -> None:
         self.agent, look_at, ask_at, seen = agent, 0.0, 0.0, None
         while not self.stop.is_set():
-            now, is_due = time.monotonic(), agent.woken.is_set() or bool(agent.notices)
+            now, is_due = time.monotonic(), agent.woken.is_set() or bool(agent.events)
             agent.woken.clear()
             if now >= look_at:
                 look_at, is_due = now + self._config.look_seconds, True
@@ -83,7 +83,7 @@ class _Loop:
                 self.attempt("use the ledger", agent.reconcile)
                 self.attempt("publish", agent.publish)
                 self.attempt("publish resource slices", agent.publish_slices)
-                self.attempt("send events", lambda: agent.notices.send(agent.pods.live()))
+                self.attempt("send events", lambda: agent.events.send(agent.pods.live()))
             if agent.woken.wait(_TICK_SECONDS):
                 time.sleep(_GATHER_SECONDS)
         self.attempt("publish", lambda: agent.publish(is_stopping=True))
@@ -128,22 +128,22 @@ def run(
     if health:
         in_background(_answer_probes, listen(health, "--health-listen"), loop.problem)
 
-    sites: list[Site] = []
+    sites: list[NodeContext] = []
     is_file = "/" in (settings.simulate or "")
-    while is_file and not loop.attempt("read the host yet", lambda: sites.append(Site(settings))):
+    while is_file and not loop.attempt(
+        "read the host yet", lambda: sites.append(NodeContext(settings))
+    ):
         if loop.stop.wait(_TICK_SECONDS):
             return
-    site = sites[0] if sites else Site(settings)
-    with site.ledger.transaction():
-        if site.ledger.lifelines.is_held(LIFELINE):
-            raise InvalidInput(
-                f"another agent already uses {site.folder.root}", "Stop one of them."
-            )
-        site.ledger.lifelines.hold(LIFELINE)
+    ctx = sites[0] if sites else NodeContext(settings)
+    with ctx.ledger.transaction():
+        if ctx.ledger.lifelines.is_held(LIFELINE):
+            raise InvalidInput(f"another agent already uses {ctx.folder.root}", "Stop one of them.")
+        ctx.ledger.lifelines.hold(LIFELINE)
 
-    agent = Agent(api, site, config, node, folders)
+    agent = Agent(api, ctx, config, node, folders)
     if endpoint:
-        metrics.start(endpoint, site, node, agent, config)
+        metrics.start(endpoint, ctx, node, agent, config)
     pods = Follower(
         kind=objects.Pod, changed=agent.pods.changed, gone=agent.pods.gone, listed=agent.pods.listed
     )
@@ -166,4 +166,4 @@ def run(
         )
         in_background(api.follow, slices.PATH, slices.selector(node), own, loop.stop)
     log.info("serving node %s in %s mode", node, config.mode)
-    loop.run(agent, site.folder.ledger_file)
+    loop.run(agent, ctx.folder.ledger_file)

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gpuyard.backends.kubernetes.api import Api
 from gpuyard.backends.kubernetes.claims import COMPUTE, MEMORY
 from gpuyard.backends.kubernetes.naming import DRA_API, DRA_DRIVER, dra_device_name
-from gpuyard.backends.kubernetes.objects import Object, Wire
+from gpuyard.clients.kube.api import Api
+from gpuyard.clients.kube.objects import Object, Wire
 from gpuyard.model.devices import Place
 from gpuyard.model.errors import ClusterError
 from gpuyard.model.units import MIB

@@ -7,19 +7,19 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuyard.access import cdi
-from gpuyard.access.injection import Means, container_edits
+from gpuyard.access.injection import InjectionMethod, container_edits
 from gpuyard.access.loader_cache import hook_path
 from gpuyard.access.shares import with_libraries
-from gpuyard.backends.kubernetes.objects import Container, Pod
+from gpuyard.clients.kube.objects import Container, Pod
 from gpuyard.cluster import dialect
 from gpuyard.cluster.agent.kubelet import Assignment, Folders
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import CannotStart, GpuyardError
 from gpuyard.model.requests import Gpus
+from gpuyard.node import shares
+from gpuyard.node.context import NodeContext
 from gpuyard.system.sysfs import list_names
-from gpuyard.yard import sharing
-from gpuyard.yard.site import Site
 
 _PREFIX = "gpuyard-pod_"
 
@@ -30,7 +30,7 @@ def path_of(folders: Folders, assigned: Assignment) -> str:
 
 
 def write(
-    site: Site,
+    ctx: NodeContext,
     folders: Folders,
     inventory: Inventory,
     entry: Entry,
@@ -46,24 +46,24 @@ def write(
     for grant in (each for each in grants if each.device_id not in present):
         raise GpuyardError(f"its device {grant.device_id} is no longer on this node")
     gpus = Gpus(nics=dialect.flag(pod.metadata.annotations, dialect.NICS))
-    means = Means(
+    means = InjectionMethod(
         method="own",
-        sysroot=site.settings.sysroot,
+        sysroot=ctx.settings.sysroot,
         sysroot_is_host=bool(folders.host_root),
-        vendors=site.settings.vendors,
-        device_variables=site.settings.device_variables,
+        vendors=ctx.settings.vendors,
+        device_variables=ctx.settings.device_variables,
     )
     edits = container_edits(grants, gpus, inventory, means, privileged=container.is_privileged)
 
-    share = sharing.plan_share(site, entry, site.settings.share_terms(), grants, gpus, inventory)
+    share = shares.plan_share(ctx, entry, ctx.settings.share_terms(), grants, gpus, inventory)
     if share and not share.limiters:
         share = None
     libraries = {}
     if share:
-        if obstacle := sharing.host_obstacle(share, ""):
+        if obstacle := shares.host_obstacle(share, ""):
             raise CannotStart(f"its share cannot be enforced: {obstacle}")
         if not os.path.exists(f"{share.folder}/limits/limits"):
-            sharing.create(site, share, in_container=True)
+            shares.create(ctx, share, in_container=True)
         libraries = with_libraries(container.variables, share.variables(in_container=True))
     nodes, mounts = (
         {path: _on_host(source, folders.host_root) for path, source in sources.items()}
@@ -71,7 +71,7 @@ def write(
     )
     edits = replace(edits, env=edits.env | libraries, nodes=nodes, mounts=mounts, share=share)
     # The agent's pod has both folders under the host's names.
-    helper = hook_path([folders.cdi_folder, site.settings.state_root()])
+    helper = hook_path([folders.cdi_folder, ctx.settings.state_root()])
     spec = cdi.spec_of(edits, assigned.cdi_name or "", edits.cache_update, helper)
     cdi.save(spec, path_of(folders, assigned))
 

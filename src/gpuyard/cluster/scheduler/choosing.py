@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes import objects
+from gpuyard.clients.kube import objects
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish
 from gpuyard.cluster.scheduler.quotas import charge_of_grants

@@ -8,14 +8,15 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
-from gpuyard.backends.kubernetes import annotations, objects
-from gpuyard.backends.kubernetes.api import Api
+from gpuyard.backends.kubernetes import annotations
+from gpuyard.clients.kube import objects
+from gpuyard.clients.kube.api import Api
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import wish_of
 from gpuyard.cluster.scheduler.choosing import SHUNNED, Chooser, Lack, obstacle
 from gpuyard.cluster.scheduler.preemption import victims_on
 from gpuyard.cluster.scheduler.quotas import Quotas
-from gpuyard.cluster.scheduler.reminders import Reminders, remind
+from gpuyard.cluster.scheduler.requeue import Requeuer, remind
 from gpuyard.cluster.scheduler.state import BOUND_SECONDS, State
 from gpuyard.ledger.timings import Timings
 from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField
@@ -63,7 +64,7 @@ class Extender:
         self.config, self._api = config, api
         self.state, self.lock = State(Quotas(config.rows)), threading.Lock()
         self.chooser = Chooser(self.state, config)
-        self._reminders = Reminders()
+        self._reminders = Requeuer()
         self.is_ready = False
         self.timings, self.bindings = Timings(), {"bound": 0, "failed": 0}
 

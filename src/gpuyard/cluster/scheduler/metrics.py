@@ -4,8 +4,8 @@ import threading
 from collections.abc import Collection
 
 from gpuyard import __version__
-from gpuyard.backends.kubernetes import objects
-from gpuyard.backends.kubernetes.api import Api, Follower
+from gpuyard.clients.kube import objects
+from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.cluster.dialect import wish_of
 from gpuyard.cluster.scheduler.extender import Extender
 from gpuyard.cluster.service import in_background

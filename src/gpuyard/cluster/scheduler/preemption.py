@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gpuyard.backends.kubernetes.objects import Pod
+from gpuyard.clients.kube.objects import Pod
 from gpuyard.cluster.scheduler.quotas import charge_of_grants
 from gpuyard.cluster.scheduler.state import NodeState, State
 from gpuyard.model.requests import Request

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpuyard.backends.kubernetes.objects import Quota, quantity
+from gpuyard.clients.kube.objects import Quota, quantity
 from gpuyard.cluster.dialect import as_mib
 from gpuyard.hardware.vendors import VENDORS, Vendors
 from gpuyard.model.requests import Grant, Request, Role

@@ -20,11 +20,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from gpuyard.backends.kubernetes import objects
-from gpuyard.backends.kubernetes.api import Api, Follower
+from gpuyard.clients.kube import objects
+from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish, wish_of
-from gpuyard.cluster.scheduler import metrics, reminders, webhook
+from gpuyard.cluster.scheduler import metrics, requeue, webhook
 from gpuyard.cluster.scheduler.extender import BindArgs, Extender, FilterArgs, PreemptArgs
 from gpuyard.cluster.scheduler.quotas import Charge
 from gpuyard.cluster.scheduler.state import needs_of
@@ -118,7 +118,7 @@ def follow_cluster(api: Api, extender: Extender) -> None:
 
 def keep_reminding(extender: Extender) -> None:
     while True:
-        time.sleep(reminders.LOOK_SECONDS)
+        time.sleep(requeue.LOOK_SECONDS)
         extender.remind_of_refused()
 
 

@@ -8,8 +8,9 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from gpuyard.backends.kubernetes import annotations, objects
+from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.annotations import DEVICES, HOLDERS, NodeDevices, NodeHolders
+from gpuyard.clients.kube import objects
 from gpuyard.cluster import hami
 from gpuyard.cluster.scheduler.quotas import Charge, Quotas, charge_of_grants
 from gpuyard.cluster.service import log

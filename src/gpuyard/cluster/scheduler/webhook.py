@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from gpuyard.backends.kubernetes.annotations import GRANT
-from gpuyard.backends.kubernetes.objects import Pod, quantity
+from gpuyard.clients.kube.objects import Pod, quantity
 from gpuyard.cluster import dialect, hami
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.scheduler.quotas import Charge, least_charge

@@ -29,6 +29,6 @@ def vendors_of(terms: Mapping[str, VendorTerms]) -> Vendors:
     """The rows, with what the settings change in them."""
     if not terms:
         return VENDORS
-    from gpuyard.hardware.vendors.changing import changed
+    from gpuyard.hardware.vendors.overrides import changed
 
     return changed(VENDORS, terms)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuyard.placement.cluster import fleet as f
+from gpuyard.placement.cluster.candidates import Ask, Rows, ask_of
 from gpuyard.placement.cluster.demand import STEPS, Demand, Relearning, Sample, cells
 from gpuyard.placement.cluster.fleet import FULL, Array, Fleet, Pod
 from gpuyard.placement.cluster.fragments import CpuSteps, WholeSets, chance_to_fit, single_weights
-from gpuyard.placement.cluster.moves import Ask, Rows, ask_of
 
 # HAMi offers each card as this many slots.
 _SLOTS_PER_CARD = 10

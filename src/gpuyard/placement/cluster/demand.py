@@ -6,8 +6,8 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.placement.cluster.candidates import Ask
 from gpuyard.placement.cluster.fleet import Array, Fleet, Pod
-from gpuyard.placement.cluster.moves import Ask
 
 # Levels and compute both go in whole percent into a table, which has a cell for each pair.
 STEPS = 101

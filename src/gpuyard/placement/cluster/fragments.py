@@ -3,9 +3,9 @@
 import numpy as np
 
 from gpuyard.placement.cluster import fleet as f
+from gpuyard.placement.cluster.candidates import Rows
 from gpuyard.placement.cluster.demand import STEPS, Sample
 from gpuyard.placement.cluster.fleet import FULL, Array, Fleet
-from gpuyard.placement.cluster.moves import Rows
 
 _MOST_CPU_STEPS = 64
 

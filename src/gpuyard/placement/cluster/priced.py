@@ -6,12 +6,12 @@ import numpy as np
 from msgspec import Struct
 
 from gpuyard.placement.cluster import fleet as f
+from gpuyard.placement.cluster.candidates import Ask, Rows
 from gpuyard.placement.cluster.demand import STEPS, Demand, Relearning, Sample, cells
 from gpuyard.placement.cluster.fleet import FULL, Array, Fleet, Pod
 from gpuyard.placement.cluster.fragments import WholeSets, chance_to_fit, single_weights
-from gpuyard.placement.cluster.moves import Ask, Rows
 from gpuyard.placement.cluster.scarcity import Scarcity, eligible_groups
-from gpuyard.placement.cluster.worth import Slices, card_worth, stranded_tenths
+from gpuyard.placement.cluster.value import Slices, card_worth, stranded_tenths
 
 # What each part weighs beside a thousandth of a card's worth. docs/cluster-placement.md has them.
 _STRANDING, _FITTING, _SCARCITY, _TIGHTNESS = 0.3, 0.03, 0.3, 0.00003

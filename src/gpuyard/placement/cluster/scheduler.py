@@ -10,8 +10,8 @@ from gpuyard.model.requests import Grant, Request
 from gpuyard.placement.allocator import place_together
 from gpuyard.placement.cluster import fleet as f
 from gpuyard.placement.cluster.baselines import BestFit, Fgd, Hami
+from gpuyard.placement.cluster.candidates import Ask, Policy, ask_of, evaluate
 from gpuyard.placement.cluster.fleet import Array, Fleet, Pod
-from gpuyard.placement.cluster.moves import Ask, Policy, ask_of, evaluate
 from gpuyard.placement.cluster.priced import Priced
 from gpuyard.placement.host import Host
 from gpuyard.placement.refusal import Refusal

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpuyard.placement.cluster import fleet as f
+from gpuyard.placement.cluster.candidates import NEVER_BYTES, ask_of
 from gpuyard.placement.cluster.fleet import FULL, Array, Fleet, Pod
-from gpuyard.placement.cluster.moves import NEVER_BYTES, ask_of
 
 # In the order of testing. A node's reason is the first test that it fails.
 REASONS = ("kind", "gpu", "cpu", "memory", "fits")

@@ -12,20 +12,20 @@ from contextlib import suppress
 
 import msgspec
 
-from gpuyard.backends.engine import objects
-from gpuyard.backends.engine.api import Api, filters
-from gpuyard.backends.engine.deployment import (
-    DEPLOYMENT_VERSION,
+from gpuyard.backends.host.job_store import DEPLOYMENT, UNSURE, WorkloadFiles
+from gpuyard.clients.engine.api import Api, filters
+from gpuyard.clients.engine.discovery import candidates
+from gpuyard.executors.engine import objects
+from gpuyard.executors.engine.group import (
+    GROUP_VERSION,
     ID_LABEL,
     LASTING_LABEL,
-    Deployment,
+    ContainerGroup,
 )
-from gpuyard.backends.engine.discovery import candidates
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.folder import state_errors
 from gpuyard.model.errors import EngineError, GpuyardError, StateError
-from gpuyard.yard.owner_files import DEPLOYMENT, UNSURE, WorkloadFiles
-from gpuyard.yard.site import Site
+from gpuyard.node.context import NodeContext
 
 # Tidying up must not make every command wait long for a hung engine.
 BRIEF_PING_SECONDS = 1
@@ -33,34 +33,34 @@ BRIEF_PING_SECONDS = 1
 _UNSURE_SECONDS = 60
 
 
-def load(files: WorkloadFiles) -> Deployment | None:
+def load(files: WorkloadFiles) -> ContainerGroup | None:
     with state_errors(files.shown_path):
         try:
             with open(f"{files.path}/{DEPLOYMENT}", "rb") as file:
-                deployment = msgspec.json.decode(file.read(), type=Deployment)
+                group = msgspec.json.decode(file.read(), type=ContainerGroup)
         except FileNotFoundError:
             return None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise files.damaged(DEPLOYMENT, error) from None
-    if deployment.version > DEPLOYMENT_VERSION:
+    if group.version > GROUP_VERSION:
         raise StateError(f"{files.name} was started by a newer gpuyard", "Upgrade gpuyard.")
-    return deployment
+    return group
 
 
-def sweep(site: Site, *, wait: bool = False) -> None:
+def sweep(ctx: NodeContext, *, wait: bool = False) -> None:
     """With `wait`, also what another process is sweeping is gone on return."""
     down = set()
-    for path in site.files.debris():
+    for path in ctx.files.debris():
         with suppress(OSError), open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             try:
-                deployment = msgspec.json.decode(file.read(), type=Deployment)
-                if deployment.address in down:
+                group = msgspec.json.decode(file.read(), type=ContainerGroup)
+                if group.address in down:
                     continue
-                down.add(deployment.address)
-                deployment.api.ping(BRIEF_PING_SECONDS)
-                down.remove(deployment.address)
-                objects.remove(deployment)
+                down.add(group.address)
+                group.api.ping(BRIEF_PING_SECONDS)
+                down.remove(group.address)
+                objects.remove(group)
             except EngineError:
                 continue
             except (msgspec.DecodeError, UnicodeDecodeError):
@@ -69,7 +69,7 @@ def sweep(site: Site, *, wait: bool = False) -> None:
                 os.unlink(path)
 
 
-def release_ended(site: Site, orphans: Sequence[Entry]) -> bool:
+def release_ended(ctx: NodeContext, orphans: Sequence[Entry]) -> bool:
     """Free the bookings, anyone's, that no keeper holds and whose containers have ended.
 
     Any member can write the ledger, so only an engine that this user would use anyway is asked.
@@ -77,10 +77,10 @@ def release_ended(site: Site, orphans: Sequence[Entry]) -> bool:
     released = False
     with suppress(GpuyardError):
         own = {address: address for address in candidates("auto", os.environ)}
-        if site.settings.mirror:
-            from gpuyard.yard.mirroring.engines import addresses_by_hosts
+        if ctx.settings.mirror:
+            from gpuyard.executors.engine.mirror import addresses_by_hosts
 
-            own = addresses_by_hosts(site, list(own))
+            own = addresses_by_hosts(ctx, list(own))
         for address in own.keys() & {e.holder.engine for e in orphans}:
             (api := Api(own[address])).ping(BRIEF_PING_SECONDS)
             found = api.call("GET", "/containers/json", {"all": 1, **filters(label=[ID_LABEL])})
@@ -89,7 +89,7 @@ def release_ended(site: Site, orphans: Sequence[Entry]) -> bool:
                 for each in found or ()
                 if each["State"] not in ("exited", "dead") or LASTING_LABEL in each["Labels"]
             }
-            with site.ledger.transaction() as ledger:
+            with ctx.ledger.transaction() as ledger:
                 for entry in orphans:
                     is_over = entry.holder.engine == address and alive.isdisjoint(
                         entry.holder.containers

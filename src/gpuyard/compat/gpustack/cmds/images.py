@@ -7,11 +7,11 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from gpuyard.backends.images import archives, catalogue, references, selection
 from gpuyard.compat.gpustack import settings
 from gpuyard.compat.gpustack.cmds.printing import as_json
 from gpuyard.compat.gpustack.errors import translating_errors
 from gpuyard.compat.gpustack.records import Record
+from gpuyard.images import archives, catalogue, references, selection
 
 _PREFIXED = "backend_version", "service_version"
 _FILTERS = (*selection.FIELDS, *(f"{field}_prefix" for field in _PREFIXED))

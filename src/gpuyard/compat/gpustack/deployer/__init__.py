@@ -8,6 +8,7 @@ from gpuyard.compat.gpustack.deployer.deployers import (
     PodmanDeployer,
     usable_deployer,
 )
+from gpuyard.compat.gpustack.deployer.exec import AsyncLogs, Logs
 from gpuyard.compat.gpustack.deployer.plans import (
     Container,
     ContainerCapabilities,
@@ -35,7 +36,6 @@ from gpuyard.compat.gpustack.deployer.plans import (
     WorkloadSecurity,
     WorkloadSecuritySysctl,
 )
-from gpuyard.compat.gpustack.deployer.reaching import AsyncLogs, Logs
 from gpuyard.compat.gpustack.deployer.statuses import (
     DockerWorkloadStatus,
     KubernetesWorkloadStatus,

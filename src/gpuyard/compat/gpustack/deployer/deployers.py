@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.backends.engine.discovery import find_engine
+from gpuyard.backends.kubernetes import contexts
 from gpuyard.backends.kubernetes.naming import QUEUE_LABEL
+from gpuyard.clients.engine.discovery import find_engine
 from gpuyard.compat.gpustack import envs, settings
 from gpuyard.compat.gpustack.deployer import statuses
 from gpuyard.compat.gpustack.deployer.device_maps import DeviceMaps
-from gpuyard.compat.gpustack.deployer.names import own_name
-from gpuyard.compat.gpustack.deployer.plans import WorkloadPlan
-from gpuyard.compat.gpustack.deployer.reaching import (
+from gpuyard.compat.gpustack.deployer.exec import (
     AsyncLogs,
     Logs,
     async_logs_of,
@@ -27,6 +26,8 @@ from gpuyard.compat.gpustack.deployer.reaching import (
     log_options,
     logs_of,
 )
+from gpuyard.compat.gpustack.deployer.names import own_name
+from gpuyard.compat.gpustack.deployer.plans import WorkloadPlan
 from gpuyard.compat.gpustack.deployer.resources import asks_for_slice
 from gpuyard.compat.gpustack.deployer.statuses import WorkloadStatus
 from gpuyard.compat.gpustack.deployer.streams import WorkloadExecStream
@@ -40,15 +41,14 @@ from gpuyard.model.errors import GpuyardError, InvalidField, NotFound
 from gpuyard.model.names import DEFAULT_NAMESPACE
 from gpuyard.model.statuses import Status
 from gpuyard.model.workloads import KUBERNETES, Workload
-from gpuyard.yard.clusters import places
-from gpuyard.yard.facade import Yard
+from gpuyard.node.context import NodeContext
+from gpuyard.yard.api import Yard
 from gpuyard.yard.job import Job
-from gpuyard.yard.site import Site
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
-    from gpuyard.backends.kubernetes.objects import Node
+    from gpuyard.clients.kube.objects import Node
 
 Words = list[str]
 Statuses = list[WorkloadStatus]
@@ -62,8 +62,8 @@ class _Yard(Yard):
 
     def __init__(self, given: Settings) -> None:
         super().__init__()
-        self._site = Site(given)
-        self._site.engine_variables = settings.engine_variables()
+        self._ctx = NodeContext(given)
+        self._ctx.engine_variables = settings.engine_variables()
 
 
 class Deployer(DeviceMaps):
@@ -334,7 +334,7 @@ class KubernetesDeployer(Deployer):
 
     @classmethod
     def _probe(cls, given: Settings) -> None:
-        places.current(Site(given), None)[1].api.call("GET", "/version")
+        contexts.current(NodeContext(given), None)[1].api.call("GET", "/version")
 
     def _settings(self, namespace: str | None) -> Settings:
         if not namespace and envs.is_set("KUBERNETES_NAMESPACE"):
@@ -387,13 +387,15 @@ def _depends_on_its_node(workload: Workload) -> bool:
 
 
 def _nodes(given: Settings, only: str | None = None) -> "list[Node]":
-    from gpuyard.backends.kubernetes.survey import Survey
+    from gpuyard.backends.kubernetes.node_discovery import NodeDiscovery
 
-    return Survey(places.current(Site(given), None)[1].api, only, {}, is_needed=False).nodes
+    return NodeDiscovery(
+        contexts.current(NodeContext(given), None)[1].api, only, {}, is_needed=False
+    ).nodes
 
 
 def _offered_resources(given: Settings, node: str | None) -> set[str]:
-    from gpuyard.backends.kubernetes.survey import allocatable
+    from gpuyard.backends.kubernetes.node_discovery import allocatable
 
     nodes = _nodes(given, node)
     return {name for each in nodes for name in each.status.allocatable if allocatable(each, name)}
@@ -401,7 +403,7 @@ def _offered_resources(given: Settings, node: str | None) -> set[str]:
 
 def _books_named_cards(given: Settings, node: str | None) -> bool:
     """Only our own agent says which card an index means."""
-    from gpuyard.backends.kubernetes.survey import published
+    from gpuyard.backends.kubernetes.node_discovery import published
 
     return any(x and x.mode == "shared" for x in map(published, _nodes(given, node)))
 

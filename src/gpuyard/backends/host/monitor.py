@@ -1,0 +1,123 @@
+"""A keeper's regular look at the driver: where its workload computes, and how much it uses."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gpuyard.access.limits import is_share
+from gpuyard.backends.host.records import Record
+from gpuyard.ledger.entries import Entry
+from gpuyard.ledger.lifelines import Lifeline
+from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.requests import UNREQUESTED
+from gpuyard.model.statuses import EVICTED
+from gpuyard.model.usage import GrantUsage
+from gpuyard.node.context import NodeContext
+from gpuyard.node.overuse import OveruseCheck
+
+# Early, so that a short job is measured too.
+_FIRST_CHECK_SECONDS = 1
+# Figures change at every look, and a record is synced to the disk. So it is saved this often,
+# and when a peak has grown by this factor.
+_SAVE_USAGE_SECONDS, _NOTABLE_GROWTH = 60, 1.1
+
+
+class Monitor:
+    """Acts only on what two looks in a row have seen, since the figures are not read at once."""
+
+    def __init__(self, ctx: NodeContext, record: Record, lifeline: Lifeline) -> None:
+        self._ctx, self._lifeline = ctx, lifeline
+        self._entry, self._check_seconds = record.entry, record.terms.check_seconds
+        self._overuse_check = OveruseCheck(ctx, record.entry, record.terms)
+        self._due_at = time.monotonic() + min(_FIRST_CHECK_SECONDS, self._check_seconds)
+        if ctx.settings.simulate:
+            self._due_at = math.inf
+        self._usage = self._saved_usage = record.usage
+        self._save_usage_at = 0.0
+        self._was_astray: set[str] = set()
+        # What its owner should know of a device that was booked to it unasked.
+        self.notice = record.notice
+        # Why it must be stopped for computing on a device that it cannot have.
+        self.trespass = ""
+
+    @property
+    def seconds_until_due(self) -> float:
+        return max(self._due_at - time.monotonic(), 0)
+
+    @property
+    def complaint(self) -> str:
+        """Empty while the workload keeps to its share."""
+        return self._overuse_check.complaint
+
+    @property
+    def eviction(self) -> str:
+        """Why the workload must be stopped, or nothing."""
+        over_share = EVICTED + self.complaint if self._overuse_check.must_stop else ""
+        return self.trespass or over_share
+
+    def check_if_due(self) -> None:
+        if self.seconds_until_due:
+            return
+        has_devices = True
+        with suppress(GpuyardError):  # The next look may find the ledger mended.
+            has_devices = self._check()
+        self._due_at = time.monotonic() + self._check_seconds if has_devices else math.inf
+
+    def _check(self) -> bool:
+        """Look once. False if there is nothing to look at on this host."""
+        from gpuyard.hardware.detection import read_host
+        from gpuyard.node import usage_history
+
+        found = read_host(self._ctx.settings, links=False, slow_readings=False)
+        inventory = self._ctx.cordons.shown_on(found)
+        view = self._ctx.ledger.read()
+        if entry := view.entries.get(self._entry.id):
+            self._entry = entry
+            if any(map(is_share, entry.grants or ())):
+                self._overuse_check.check(entry, inventory)
+            self._usage = usage_history.with_sample(self._usage, self._ctx, entry, inventory)
+            self._check_strays(view.bookings(), inventory)
+        if time.monotonic() >= self._save_usage_at or _has_grown(self._saved_usage, self._usage):
+            self._saved_usage = self._usage
+            self._save_usage_at = time.monotonic() + _SAVE_USAGE_SECONDS
+        return bool(self._entry.grants or inventory.devices)
+
+    def _check_strays(self, bookings: list[Entry], inventory: Inventory) -> None:
+        from gpuyard.node import strays
+
+        astray = strays.stray_bytes(self._entry, bookings, inventory)
+        for device_id in sorted(self._was_astray.intersection(astray)):
+            facts = strays.describe(self._entry, inventory, device_id, astray[device_id])
+            taken = strays.book_if_free(
+                self._ctx, self._entry.id, self._lifeline, inventory, device_id
+            )
+            if taken:
+                self.trespass = f"{EVICTED}outside its grant: {facts} ({taken}). {strays.REMEDY}"
+                return
+            self.notice = f"{facts}. That device was free, and is now booked to it. {strays.REMEDY}"
+            self._entry = self._ctx.ledger.read().entries.get(self._entry.id, self._entry)
+        self._was_astray = set(astray)
+
+    def noted_in(self, record: Record) -> Record:
+        """The record with what has been found so far."""
+        return replace(record, notice=self.notice, usage=self._saved_usage)
+
+    def closed_in(self, record: Record) -> Record:
+        """The record with the last figures. Call it before the workload's shares are cleared."""
+        usage, entry = self._usage, record.entry
+        if any(map(is_share, entry.grants or ())):
+            from gpuyard.node import usage_history
+
+            usage = usage_history.with_counters(usage, self._ctx, entry)
+        if unasked := [g for g in self._entry.grants or () if g.container == UNREQUESTED]:
+            entry = replace(entry, grants=(*(entry.grants or ()), *unasked))
+        return replace(record, entry=entry, notice=self.notice, usage=usage)
+
+
+def _has_grown(saved: Sequence[GrantUsage], latest: Sequence[GrantUsage]) -> bool:
+    old_bytes, new_bytes = (sum(x.peak_memory_bytes or 0 for x in each) for each in (saved, latest))
+    return new_bytes > old_bytes * _NOTABLE_GROWTH

@@ -1,0 +1,282 @@
+"""Taking a turn at the ledger, and sleeping until the next one could matter.
+
+Every waiting process books only for itself. The first in the queue also keeps watch for all:
+it hears of each change, and wakes those whose turn has come.
+"""
+
+import os
+import select
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.inputs.rules import Rules
+from gpuyard.ledger import timings
+from gpuyard.ledger.claims import ClaimClash
+from gpuyard.ledger.entries import Entry, Holder
+from gpuyard.ledger.folder import state_errors
+from gpuyard.ledger.ledger import Transaction, View
+from gpuyard.ledger.lifelines import Lifeline
+from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import InvalidField, WaitTimeout
+from gpuyard.node import partitions
+from gpuyard.node.context import NodeContext
+from gpuyard.node.usage import Usage, observe
+from gpuyard.placement.host import Host
+from gpuyard.placement.refusal import Refusal
+from gpuyard.queueing.order import Schedule, schedule
+from gpuyard.queueing.quotas import Accounts
+from gpuyard.system.procfs import ProcessId
+
+# Nothing announces that an outside program has freed memory or that a card has recovered.
+_HARDWARE_CHECK_SECONDS = 1
+# A safety net, for instance under a first waiter that has been suspended.
+_RECHECK_SECONDS = 10
+_LONGEST_RECHECK_SECONDS = 300
+_LONGEST_BACKOFF_SECONDS = 0.05
+
+
+class Booking(Struct, frozen=True):
+    entry: Entry
+    lifeline: Lifeline
+    inventory: Inventory
+
+
+class Watch(Struct, frozen=True, kw_only=True):
+    """Besides being woken: the deaths to wake at, and the longest sleep."""
+
+    lifelines: Sequence[str] = ()
+    pids: Sequence[int] = ()
+    seconds: float
+
+
+class SchedulingPass(Struct, frozen=True, kw_only=True):
+    bookings: list[Booking]
+    refused: dict[str, Refusal]
+    view: View
+    watch: Watch
+
+
+def preview(
+    view: View, inventory: Inventory, rules: Rules, arriving: Entry | None = None
+) -> Schedule:
+    """What a turn would decide now."""
+    host, bookings = Host(inventory), view.bookings()
+    accounts, usage = Accounts(host, rules, bookings), observe(host, bookings, claimed=view.claimed)
+    return schedule(host, usage, _queue(view, arriving), time.time(), accounts)
+
+
+def _queue(view: View, arriving: Entry | None) -> list[Entry]:
+    if arriving is None or arriving.id in view.entries:
+        return view.queue()
+    queue = view.queue()
+    others = [entry for entry in queue if entry.identity != arriving.identity]
+    if len(others) < len(queue):  # It takes the place of its stand-in.
+        return [arriving, *others]
+    return sorted([*queue, arriving], key=lambda entry: entry.rank)
+
+
+def schedule_pass(
+    ctx: NodeContext,
+    inventory: Inventory,
+    *,
+    own: Entry | None = None,
+    before_waiting: Callable[[Refusal], None] = lambda refusal: None,
+) -> SchedulingPass:
+    """Choose and book in one transaction: for `own`, or else for all of this supervisor's.
+
+    If `own` must wait and is not in the ledger, `before_waiting` takes its lifeline or refuses.
+    """
+    while True:
+        with suppress(ClaimClash):
+            return _schedule_pass(ctx, inventory, own, before_waiting)
+        # For different times, so that the two who clashed do not clash again.
+        time.sleep(_LONGEST_BACKOFF_SECONDS * os.urandom(1)[0] / 255)
+
+
+def _schedule_pass(
+    ctx: NodeContext,
+    inventory: Inventory,
+    own: Entry | None,
+    before_waiting: Callable[[Refusal], None],
+) -> SchedulingPass:
+    began_at, rules = time.monotonic(), ctx.rules()
+    waiter = own.holder.lifeline if own else ctx.supervisor_lifeline
+    bookings: list[Booking] = []
+    with ExitStack() as undo:
+        with ctx.ledger.transaction() as ledger:
+            if own and own.id not in ledger.entries:
+                _check_name_is_free(ledger, own)
+            host = Host(ctx.cordons.shown_on(inventory))
+            usage = observe(host, ledger.bookings(), claimed=ledger.claimed)
+            queue = _queue(ledger, own)
+            accounts = Accounts(host, rules, ledger.bookings())
+            plan = schedule(host, usage, queue, time.time(), accounts)
+            others = []
+            for entry in (entry for entry in queue if entry.id in plan.admitted):
+                if entry.id == own.id if own else entry.holder.lifeline == waiter:
+                    booked = _book(ledger, host, entry, plan, usage)
+                    lifeline = ctx.ledger.hold(booked)
+                    undo.callback(lifeline.close)
+                    bookings.append(Booking(booked, lifeline, inventory))
+                else:
+                    others.append(entry.holder.lifeline)
+            if bookings:
+                ledger.check_claims()
+            if bookings or (own and own.id not in ledger.entries):
+                waits = [time.time() - each.entry.arrived_at for each in bookings]
+                timings.record(ctx.folder, time.monotonic() - began_at, waits)
+            if own and own.id not in ledger.entries:
+                before_waiting(plan.refused[own.id])
+                ledger.put(own)
+        undo.pop_all()
+    for booking in bookings:
+        ctx.ledger.keep_backup(booking.entry)
+    waiters = ledger.waiting_lifelines()
+    position = waiters.index(waiter) if waiter in waiters else 0
+    if position == 0:
+        for name in dict.fromkeys(others):
+            ctx.ledger.lifelines.wake(name)
+        watch = _watch_everything(ledger, host, usage)
+    else:
+        seconds = min(_RECHECK_SECONDS * position, _LONGEST_RECHECK_SECONDS)
+        watch = Watch(lifelines=[waiters[position - 1]], seconds=seconds)
+    return SchedulingPass(bookings=bookings, refused=plan.refused, view=ledger, watch=watch)
+
+
+def _check_name_is_free(view: View, own: Entry) -> None:
+    """A lease has no folder that would claim its name."""
+    if any(e.identity == own.identity and not e.is_placeholder for e in view.entries.values()):
+        raise InvalidField(
+            "name", f"you already have a workload or lease named {own.name}", "Choose another."
+        )
+
+
+def _book(ledger: Transaction, host: Host, entry: Entry, plan: Schedule, usage: Usage) -> Entry:
+    grants = plan.admitted[entry.id]
+    booked = replace(
+        entry,
+        grants=grants,
+        granted_at=time.time(),
+        weight=host.weigh(grants),
+        holder=Holder(lifeline=entry.id, steward=entry.holder.steward),
+        unseen_bytes={
+            grant.device_id: size
+            for grant in grants
+            if (size := usage.unseen_bytes.get(grant.device_id))
+        },
+    )
+    ledger.put(booked)
+    for waiter in (ledger.entries[waiter_id] for waiter_id in plan.passed[entry.id]):
+        ledger.put(replace(waiter, passes_left=waiter.passes_left - 1))
+    return booked
+
+
+def _watch_everything(view: View, host: Host, usage: Usage) -> Watch:
+    verdicts = {entry.holder.lifeline: view.verdicts[entry.id] for entry in view.bookings()}
+    unsettled = (
+        any(use.outside_bytes or use.outside_work for use in usage.outside.values())
+        or any(x.health == "unhealthy" and not x.is_cordoned for x in host.inventory.walk())
+        or any(vendor.state == "broken" for vendor in host.inventory.vendors)
+    )
+    return Watch(
+        lifelines=[name for name, verdict in verdicts.items() if verdict.state == "held"],
+        pids=[*usage.outside_pids, *(pid for each in verdicts.values() for pid in each.pids)],
+        seconds=_HARDWARE_CHECK_SECONDS if unsettled else _RECHECK_SECONDS,
+    )
+
+
+def sleep(ctx: NodeContext, watch: Watch, own: Lifeline | None = None) -> None:
+    """Return when woken, when something watched is gone, or when the time is up."""
+    seconds = watch.seconds
+    poller = select.poll()
+    if own:
+        poller.register(own.fd, select.POLLIN)
+    with ExitStack() as opened, state_errors(ctx.folder.root):
+        for name in watch.lifelines:
+            if (fd := ctx.ledger.lifelines.watch(name)) is None:
+                return
+            opened.callback(os.close, fd)
+            poller.register(fd, 0)
+        for pid in watch.pids:
+            try:
+                fd = os.pidfd_open(pid)
+            except ProcessLookupError:
+                return
+            except (OSError, AttributeError):  # Before Linux 5.3, or a Python built for one.
+                seconds = min(seconds, _HARDWARE_CHECK_SECONDS)
+                continue
+            opened.callback(os.close, fd)
+            poller.register(fd, select.POLLIN)
+        poller.poll(max(seconds, 0) * 1000)
+    if own:
+        own.drain()
+
+
+def release_orphans(ctx: NodeContext, view: View) -> bool:
+    """Ask the engine about containers that no keeper watches. True if any had ended."""
+    orphans = list(filter(view.is_orphan, view.bookings()))
+    if not orphans:
+        return False
+    from gpuyard.yard.containers.debris import release_ended
+
+    return release_ended(ctx, orphans)
+
+
+def waiting_holder(entry_id: str) -> Holder:
+    """For an entry that this very process waits for."""
+    return Holder(lifeline=f"wait-{entry_id}", steward=ProcessId.of(os.getpid()))
+
+
+def wait_for_booking(
+    ctx: NodeContext,
+    entry: Entry,
+    inventory: Inventory,
+    *,
+    no_wait: bool,
+    timeout_seconds: float | None = None,
+    on_queued: Callable[[Refusal], None] = lambda refusal: None,
+) -> Booking:
+    deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
+    held: list[Lifeline] = []
+
+    def before_waiting(refusal: Refusal) -> None:
+        if no_wait:
+            raise refusal.error()
+        held.append(ctx.ledger.lifelines.hold(entry.holder.lifeline))
+
+    try:
+        turn = schedule_pass(ctx, inventory, own=entry, before_waiting=before_waiting)
+        if not turn.bookings:
+            on_queued(turn.refused[entry.id])
+        while not turn.bookings:
+            left_seconds = deadline - time.monotonic()
+            if left_seconds <= 0:
+                why = turn.refused[entry.id].describe()
+                raise WaitTimeout(f"no room within {timeout_seconds:g} s ({why})")
+            if not release_orphans(ctx, turn.view):
+                seconds = min(turn.watch.seconds, left_seconds)
+                sleep(ctx, replace(turn.watch, seconds=seconds), held[-1])
+            turn = schedule_pass(ctx, ctx.inventory(), own=entry, before_waiting=before_waiting)
+    except BaseException:
+        if held:
+            ctx.ledger.release(entry.id)
+        raise
+    finally:
+        for lifeline in held:
+            lifeline.close()
+    try:
+        return with_partitions(ctx, turn.bookings[0])
+    except BaseException:
+        ctx.ledger.give_up(entry.id)
+        turn.bookings[0].lifeline.close()
+        partitions.sweep(ctx)
+        raise
+
+
+def with_partitions(ctx: NodeContext, booking: Booking) -> Booking:
+    entry, inventory = partitions.provide(ctx, booking.entry, booking.inventory)
+    return Booking(entry, booking.lifeline, inventory)

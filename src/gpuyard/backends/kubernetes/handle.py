@@ -1,0 +1,238 @@
+"""A `Job` in a cluster."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from gpuyard.backends.kubernetes.naming import STOPPED, WORKLOAD, dns_label
+from gpuyard.backends.kubernetes.pods import Pods
+from gpuyard.backends.kubernetes.status import OwnPod, first_failure, status_of
+from gpuyard.model import checks
+from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField, NotFound, WaitTimeout
+from gpuyard.model.names import qualify
+from gpuyard.model.secrets import masked
+from gpuyard.model.statuses import Status
+from gpuyard.yard.job import Job
+from gpuyard.yard.reaching import Command, Completed
+
+_NOT_FOUND = 404
+# While a log is awaited, an empty chunk comes this often, at which its reader can give up.
+_IDLE_SECONDS = 5
+_STARTING_SECONDS = 30
+# Takes a folder, assignments, "--" and a command.
+_ENTER = (
+    'cd -- "$1" || exit 125; while shift; [ "$1" != -- ]; do export "$1"; done; shift; exec "$@"'
+)
+
+
+class ClusterJob(Job):
+    def __init__(self, pods: Pods, name: str) -> None:
+        self.name = qualify(name, pods.namespace)
+        self.pods, self._pod_name = pods, dns_label(name)
+
+    def exists(self) -> bool:
+        pod = self.pods.find(self._pod_name)
+        return pod is not None and WORKLOAD in pod.metadata.labels
+
+    def pod(self) -> OwnPod:
+        pod = self.pods.find(self._pod_name)
+        if pod is None or WORKLOAD not in pod.metadata.labels:
+            raise NotFound(
+                f"there is no workload named {self.name}", "`gpuyard ps --all` lists them."
+            )
+        return pod
+
+    def status(self) -> Status:
+        return self.pods.status(self.pod())
+
+    def changes(self, pod: OwnPod, seconds: float = math.inf) -> Iterator[tuple[OwnPod, Status]]:
+        """Whoever follows it also ends what would keep its pod after the workload's own end."""
+        note = pod.note()
+        for now in self.pods.follow(pod, seconds):
+            if now is None:
+                raise NotFound(f"{self.name} was removed")
+            status = status_of(now, note, {})
+            runs_on = any(now.observed(each.name).state.running for each in now.spec.containers)
+            mains = (each for each in status.containers if each.role == "main")
+            is_over = first_failure(status.containers) or all(x.state == "exited" for x in mains)
+            if runs_on and is_over and STOPPED not in now.metadata.annotations:
+                with suppress(ClusterError):
+                    self.pods.stop(now, "ended")
+            yield now, status
+
+    def _wait(self, timeout_seconds: float | None, *, until_running: bool) -> tuple[OwnPod, Status]:
+        if timeout_seconds is not None:
+            checks.check_seconds(timeout_seconds, "timeout_seconds")
+        for pod, status in self.changes(
+            self.pod(), math.inf if timeout_seconds is None else timeout_seconds
+        ):
+            is_settled = status.state == "running" or status.message.startswith("crash loop")
+            if status.ended or pod.lasting_failure() or (until_running and is_settled):
+                return pod, status
+        why = f" ({status.message})" * bool(status.message)
+        raise WaitTimeout(f"{self.name} is still {status.state} after {timeout_seconds:g} s{why}")
+
+    def wait(self, timeout_seconds: float | None = None) -> int | None:
+        return self._wait(timeout_seconds, until_running=False)[1].exit_code
+
+    def wait_until_running(self, timeout_seconds: float | None = None) -> bool:
+        pod, status = self._wait(timeout_seconds, until_running=True)
+        is_unchecked = not any(each.readiness_probe for each in pod.spec.containers)
+        has_run = all(each.started_at for each in status.containers if each.role == "main")
+        return status.state in ("running", "succeeded") or (
+            status.ended and has_run and is_unchecked
+        )
+
+    def own_name(self, pod: OwnPod, container: str | None) -> str:
+        """The pod's name for it."""
+        known = pod.note().containers
+        if container is None:
+            return next(own for own, (_, role) in known.items() if role == "main")
+        by_name = {name: own for own, (name, _) in known.items()}
+        checks.check_choice(container, "container", by_name)
+        return by_name[container]
+
+    def _log_chunks(
+        self,
+        follow: bool,
+        tail: int | None,
+        since: datetime | None,
+        timestamps: bool,
+        container: str | None,
+    ) -> Iterator[bytes]:
+        pod = self.pod()
+        own = self.own_name(pod, container)
+        if container is None and not pod.observed(own).has_log:
+            failure = first_failure(status_of(pod, pod.note(), {}).containers)
+            own = self.own_name(pod, failure.name) if failure else own
+        seconds = max(since.timestamp(), 0) if since else None
+        return self.read_log(
+            pod, own, follow=follow, tail=tail, since=seconds, timestamps=timestamps
+        )
+
+    def read_log(
+        self,
+        pod: OwnPod,
+        own: str,
+        *,
+        follow: bool,
+        tail: int | None = None,
+        since: float | None = None,
+        timestamps: bool = False,
+    ) -> Iterator[bytes]:
+        """A node keeps the log of a container's latest attempt, and of the one before."""
+        from gpuyard.backends.kubernetes.streams import LogReader
+
+        reader = LogReader(self.pods.api, pod, own, tail=tail, since=since, timestamps=timestamps)
+        is_init, read_restarts = pod.note().containers[own][1] == "init", 0
+        while True:
+            seen = pod.observed(own)
+            has_passed = is_init and seen.state.terminated and not seen.state.terminated.exit_code
+            is_last = not follow or pod.has_ended or has_passed or pod.lasting_failure()
+            try:
+                if seen.restart_count > read_restarts and tail is None:
+                    yield from reader.read_previous()
+                if seen.has_log:
+                    yield from reader.read(follow=not is_last and bool(seen.state.running))
+                    read_restarts = seen.restart_count
+            except ClusterError as error:
+                if follow and error.status == _NOT_FOUND:
+                    return
+                if is_last or error.status in (401, 403):
+                    raise
+            if is_last:
+                return
+            yield b""
+            try:
+                pod = self._after(pod, own)
+            except NotFound:
+                return
+
+    def _after(self, pod: OwnPod, own: str) -> OwnPod:
+        """Once that container has changed, or else after a pause."""
+        before = pod.observed(own)
+        for pod, _ in self.changes(pod, 1 if before.state.running else _IDLE_SECONDS):  # noqa: B020
+            if pod.observed(own) != before or pod.has_ended:
+                break
+        return pod
+
+    def _execute(self, command: Command) -> Completed:
+        from gpuyard.backends.kubernetes.streams import Channels
+        from gpuyard.executors import terminal
+
+        pod = self.pod()
+        own = self.own_name(pod, command.container)
+        # On this host it would have started before `run --detach` returned.
+        for pod, status in self.changes(pod, _STARTING_SECONDS):  # noqa: B020
+            is_coming = status.state in ("queued", "starting") and not status.message
+            if pod.observed(own).state.running or not is_coming:
+                break
+        if pod.has_ended or not pod.observed(own).state.running:
+            raise GpuyardError(f"{self.name} is {status.state}, and {own} is not running")
+        if command.user:
+            raise InvalidField(
+                "user", "Kubernetes runs a command as its container's user", "Leave it out."
+            )
+        words = command.words
+        if command.working_dir or command.env:
+            # Kubernetes offers neither. A shell does, and the user's words stay its arguments.
+            assignments = map("=".join, command.env.items())
+            words = "sh", "-c", _ENTER, "sh", command.working_dir or ".", *assignments, "--", *words
+        stdin = command.stdin or command.input is not None
+        output = [b"", b""]
+        with closing(
+            Channels(self.pods.api, pod, own, words, stdin=stdin, tty=command.tty)
+        ) as channels:
+            if command.on_terminal:
+                terminal.relay(
+                    channels.output(),
+                    channels.feed if stdin else None,
+                    channels.resize if command.tty else None,
+                )
+            else:
+                output = command.exchange(channels.output(), channels.feed)
+        return Completed(command.words, channels.exit_code(), *output)
+
+    def inspect(self) -> dict[str, Any]:
+        pod = self.pod()
+        whole = msgspec.json.decode(self.pods.api.call("GET", pod.path))
+        whole["metadata"].pop("managedFields", None)
+        whole["metadata"]["annotations"] = (status := self.pods.status(pod)).annotations
+        found = {"status": msgspec.to_builtins(status), "engine": {"pod": whole}}
+        return {"workload": pod.note().described, **masked(found)}
+
+    def resize(
+        self, *, memory: str | None = None, compute: int | None = None, container: str | None = None
+    ) -> None:
+        raise GpuyardError(
+            "a pod's share cannot change while it runs", "Apply it with the new size."
+        )
+
+    def stop(self, grace_seconds: float | None = None) -> None:
+        pod = self.pod()
+        own_seconds = pod.spec.termination_grace_period_seconds
+        if grace_seconds is not None:
+            checks.check_seconds(grace_seconds, "grace_seconds")
+        if pod.has_ended:
+            return
+        if not pod.spec.node_name:  # Only a kubelet can end a pod, and it has no log to keep.
+            self.pods.remove(pod)
+            return
+        if grace_seconds is not None and max(math.ceil(grace_seconds), 1) != own_seconds:
+            problem = f"a pod keeps the {own_seconds} s that it was started with"
+            raise InvalidField("grace_seconds", problem, "Leave it out.")
+        self.pods.stop(pod, "asked")
+        self.pods.until(pod, is_gone=False)
+
+    def remove(self, *, force: bool = False, grace_seconds: float | None = None) -> None:
+        if grace_seconds is not None:
+            checks.check_seconds(grace_seconds, "grace_seconds")
+        pod = self.pod()
+        if pod.spec.node_name and not (pod.has_ended or force):
+            raise GpuyardError(f"{self.name} is running", "Stop it first, or add --force.")
+        # With 0 the server would forget the pod before its kubelet has ended it.
+        self.pods.remove(pod, None if grace_seconds is None else max(math.ceil(grace_seconds), 1))

@@ -1,0 +1,288 @@
+"""From a workload to its manifests, and from those to a pod."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.backends.host.dry_run import Change, Plan
+from gpuyard.backends.kubernetes import contexts, manifests, validate
+from gpuyard.backends.kubernetes.device_requests import (
+    MODES,
+    Asked,
+    ask,
+    beside,
+    by_resources,
+    narrowed,
+    pooled,
+)
+from gpuyard.backends.kubernetes.handle import ClusterJob
+from gpuyard.backends.kubernetes.naming import HOSTNAME_LABEL, QUEUE_LABEL, WORKLOAD, dns_label
+from gpuyard.backends.kubernetes.node_discovery import NodeDiscovery
+from gpuyard.backends.kubernetes.pods import Pods
+from gpuyard.backends.kubernetes.status import OwnPod
+from gpuyard.clients.kube.retry import PassingFailure
+from gpuyard.executors.containers import full_name, registry_of
+from gpuyard.inputs.settings import Settings
+from gpuyard.model import checks
+from gpuyard.model.containers import Container, ImageChoice
+from gpuyard.model.errors import GpuyardError, InvalidField, NeverFits, NoRoom
+from gpuyard.model.names import qualify
+from gpuyard.model.workloads import KUBERNETES, Workload
+from gpuyard.node.context import NodeContext
+from gpuyard.system.procfs import user_name
+
+_DEFAULT_REGISTRY = "docker.io"
+_DECISION_SECONDS = 30
+# A scheduler may count a pod for a moment after it has gone, and backs off for up to 10 s.
+_HANDOVER_SECONDS = 12
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """The manifests that a dry run prints are the very ones that a real run sends."""
+
+    name: str
+    owner: str
+    place: contexts.Place
+    pods: Pods
+    manifests: list[manifests.Json]
+    digest: str
+    images: tuple[ImageChoice, ...] = ()
+
+    def plan(self) -> Plan:
+        return _plan(self)
+
+    def start(
+        self, ctx: NodeContext, *, no_wait: bool, tell: Callable[[str], None] = lambda _: None
+    ) -> tuple[ClusterJob, bool]:
+        """Also says whether it is new. The same file again changes nothing."""
+        return _start(ctx, self, no_wait, tell)
+
+
+def prepare(
+    ctx: NodeContext,
+    workload: Workload,
+    env: Mapping[str, str],
+    *,
+    from_file: bool,
+    node: str | None = None,
+    queue: str | None = None,
+    node_selector: Mapping[str, str] | None = None,
+    stdin: bool = False,
+    tty: bool = False,
+) -> Launch:
+    """Check all that can be checked, and change nothing."""
+    settings, selector = ctx.settings, checks.as_mapping(node_selector or {}, "node_selector")
+    for field, given in (("node", node), ("queue", queue)):
+        if given is not None and not checks.as_text(given, field):
+            raise InvalidField(field, "is empty", "Give it a value, or leave it out.")
+    if queue and workload.labels.get(QUEUE_LABEL, queue) != queue:
+        raise InvalidField("queue", f"differs from the label {QUEUE_LABEL}", "Keep one of the two.")
+    if node and HOSTNAME_LABEL in selector:
+        raise InvalidField("node", f"is given beside the selector {HOSTNAME_LABEL}", "Keep one.")
+    mirror = None
+    if settings.mirror:
+        from gpuyard.backends.kubernetes.mirror import PodMirror
+
+        mirror = PodMirror(ctx, workload.namespace or settings.namespace)
+        workload, own_node = mirror.prepared(workload)
+        node = node or (None if selector else own_node)
+    validate.check(workload)
+    workload = replace(
+        workload,
+        containers=_with_registry(workload.containers, settings),
+        init_containers=_with_registry(workload.init_containers, settings),
+    )
+    place, pods = contexts.current(ctx, workload.namespace or settings.namespace)
+    discovery = NodeDiscovery(
+        pods.api, node, selector, is_needed=settings.cluster_devices == "auto"
+    )
+    written = workload
+    images: tuple[ImageChoice, ...] = ()
+    if settings.runner_images and any(
+        "runner:" in (x.image or "") for _, x, _ in written.members()
+    ):
+        from gpuyard.backends.kubernetes.runner_images import resolved
+
+        here = mirror.pod["spec"].get("nodeName") if mirror else os.uname().nodename
+        workload, images = resolved(ctx, written, discovery, is_here=node == here)
+    setting = manifests.Setting(
+        name=workload.name or f"job-{os.urandom(3).hex()}",
+        namespace=place.namespace,
+        owner=user_name(ctx.uid),
+        digest="",
+        grace_seconds=settings.grace_seconds
+        if workload.grace_seconds is None
+        else workload.grace_seconds,
+        asked=_asked(ctx, workload, discovery),
+        passed={
+            each.name: {x: env[x] for x in each.pass_env if x in env and x not in each.env}
+            for _, each, _ in workload.members()
+        },
+        node=node,
+        hostname=discovery.hostname if node else "",
+        node_selector=selector,
+        queue=queue,
+        service_type=settings.service_type,
+        login=_login(workload, settings),
+        inherits_shm=any(x["mountPath"] == "/dev/shm" for x in (mirror.mounts if mirror else ())),
+        stdin=stdin,
+        tty=tty,
+    )
+    # Not of how devices are asked for, which may change with the cluster's nodes.
+    where = [node, queue, sorted(selector.items()), setting.passed]
+    where += [settings.service_type] * (settings.service_type != "ClusterIP")
+    digest = written.digest(ascii(where)) * from_file
+    planned = manifests.plan(workload, replace(setting, digest=digest))
+    if mirror:
+        mirror.add_to(planned[0], node)
+    return Launch(
+        name=setting.name,
+        owner=setting.owner,
+        place=place,
+        pods=pods,
+        manifests=planned,
+        digest=digest,
+        images=images,
+    )
+
+
+def _with_registry(containers: Sequence[Container], settings: Settings) -> list[Container]:
+    return [
+        replace(each, image=full_name(each.image or "", settings.registry)) for each in containers
+    ]
+
+
+def _asked(ctx: NodeContext, workload: Workload, discovery: NodeDiscovery) -> Mapping[str, Asked]:
+    mode = ctx.settings.cluster_devices
+    checks.check_choice(mode, "cluster_devices", ["auto", *MODES])
+    found = {}
+    for field, container, _ in workload.members():
+        try:
+            if container.gpus and container.gpus.count != 0:
+                own = ask(container.gpus, mode, discovery, ctx.vendors)
+                own = beside(own, container.cluster_resources, ctx.vendors)
+                found[container.name] = narrowed(own, ctx.vendors) if container.privileged else own
+            elif asked := by_resources(container.cluster_resources, discovery, ctx.vendors):
+                found[container.name] = asked
+        except InvalidField as error:
+            raise (error if error.field == "node" else error.under(f"{field}.gpus")) from None
+        except NeverFits as error:
+            error.container = container.name
+            raise
+    return pooled(found, workload.main.name, ctx.vendors)
+
+
+def _login(workload: Workload, settings: Settings) -> tuple[str, str, str] | None:
+    """Only one from the settings. Those of `docker login` were never meant for a cluster."""
+    registry = registry_of(full_name("x", settings.registry))
+    is_used = any(registry_of(each.image or "") == registry for _, each, _ in workload.members())
+    if not (settings.registry_user and is_used):
+        return None
+    return registry or _DEFAULT_REGISTRY, settings.registry_user, settings.registry_password or ""
+
+
+def _change(launch: Launch, old: OwnPod | None) -> Change:
+    if old is None:
+        return "create"
+    if WORKLOAD not in old.metadata.labels:
+        raise InvalidField(
+            "name", f"the pod {old.title} exists, and is not gpuyard's", "Choose another."
+        )
+    if not launch.digest or old.note().owner != launch.owner:
+        name = qualify(launch.name, launch.place.namespace)
+        remedy = f"Choose another name, or remove that one: gpuyard rm --on kubernetes {name}"
+        raise InvalidField(
+            "name", f"{old.note().owner} already has a workload named {name}", remedy
+        )
+    if old.has_ended or old.metadata.deletion_timestamp:
+        return "create"
+    if not (digest := old.note().digest):
+        problem = f"{launch.name} is live, and came from `run`, not from a file"
+        raise InvalidField("name", problem, "Choose another name, or stop that one first.")
+    return "none" if digest == launch.digest else "replace"
+
+
+def _plan(launch: Launch) -> Plan:
+    main = launch.manifests[0]["spec"]["containers"][0]
+    return Plan(
+        backend=KUBERNETES,
+        name=qualify(launch.name, launch.place.namespace),
+        command=(*main.get("command", ()), *main.get("args", ())),
+        working_dir=main.get("workingDir", ""),
+        env={each["name"]: each["value"] for each in main.get("env", ()) if "value" in each},
+        simulated=False,
+        state="queued",
+        message="the cluster decides where and when it starts",
+        reasons={},
+        grants=(),
+        change=_change(launch, launch.pods.find(dns_label(launch.name))),
+        engine=launch.pods.api.address,
+        manifests=tuple(launch.manifests),
+        images=launch.images,
+    )
+
+
+def _start(
+    ctx: NodeContext, launch: Launch, no_wait: bool, tell: Callable[[str], None]
+) -> tuple[ClusterJob, bool]:
+    pods, key = launch.pods, qualify(launch.name, launch.place.namespace)
+    if no_wait and QUEUE_LABEL in launch.manifests[0]["metadata"]["labels"]:
+        raise InvalidField(
+            "no_wait", "a queue admits a pod in its own time", "Keep one of the two."
+        )
+    old = pods.find(dns_label(launch.name))
+    change = _change(launch, old)
+    if old and change == "none":
+        tell(f"{key} is unchanged")
+        contexts.remember(ctx, launch.place)
+        expected = set(old.note().dependents)
+        pods.complete(
+            old, [x for x in launch.manifests[1:] if (x["kind"], x["metadata"]["name"]) in expected]
+        )
+        return ClusterJob(pods, launch.name), False
+    if old or len(launch.manifests) > 1:
+        pods.check(launch.manifests, replacing=old is not None)
+    if old:
+        if change == "replace":
+            tell(f"{key} has changed, and is replaced")
+        pods.remove(old)
+    try:
+        pod = pods.create(launch.manifests)
+    except PassingFailure:
+        contexts.remember(ctx, launch.place)  # So that `ps` finds a pod whose answer was lost.
+        raise
+    try:
+        contexts.remember(ctx, launch.place)
+        if no_wait:
+            _await_a_node(pods, pod, is_replacement=change == "replace")
+    except BaseException:
+        with suppress(GpuyardError):
+            pods.remove(pod, 1)
+        raise
+    if os.path.exists(ctx.files.workload(ctx.key_of(launch.name)).path):
+        tell(f"this host has a {launch.name} too, so reach this one with --on kubernetes")
+    return ClusterJob(pods, launch.name), True
+
+
+def _await_a_node(pods: Pods, pod: OwnPod, *, is_replacement: bool) -> None:
+    why = f"no scheduler placed it within {_DECISION_SECONDS} s"
+    for now in filter(None, pods.follow(pod, _DECISION_SECONDS)):
+        if now.spec.node_name:
+            return
+        scheduled = now.condition("PodScheduled")
+        # Its claims come a moment after it.
+        if (
+            scheduled.reason in ("Unschedulable", "SchedulingGated")
+            and "could not find ResourceClaim" not in scheduled.message
+        ):
+            why = scheduled.message
+            later = pods.follow(now, _HANDOVER_SECONDS * is_replacement)
+            if any(each and each.spec.node_name for each in later):
+                return
+            break
+    raise NoRoom(
+        f"no room now for {pod.note().request} ({why})", "Try again later, or let it wait."
+    )

@@ -1,0 +1,94 @@
+"""Events about pods and the node, and the eviction of pods whose trouble lasts."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+
+from msgspec import Struct
+
+from gpuyard.clients.kube.api import Api
+from gpuyard.clients.kube.objects import Pod
+from gpuyard.cluster.service import log
+from gpuyard.model.errors import ClusterError
+
+_MOST_WAITING_EVENTS = 256
+_EVICT_AGAIN_SECONDS = 10
+
+
+class _Trouble(Struct):
+    pod: Pod
+    reason: str
+    evict_at: float
+
+
+class Events:
+    """Any thread may add. One sends, so that no kubelet call waits for the API server."""
+
+    def __init__(self, api: Api, node: str, wake: Callable[[], None]) -> None:
+        self._api, self._node, self._wake = api, node, wake
+        self._events: deque[tuple[Mapping[str, str], str, str]] = deque(maxlen=_MOST_WAITING_EVENTS)
+        self._troubles: dict[str, _Trouble] = {}
+
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._troubles
+
+    def __bool__(self) -> bool:
+        return bool(self._troubles or self._events)
+
+    def about_node(self, reason: str, message: str) -> None:
+        log.warning("%s", message)
+        self._events.append(
+            ({"kind": "Node", "name": self._node, "uid": self._node}, reason, message)
+        )
+        self._wake()
+
+    def about_pod(self, pod: Pod, reason: str, message: str) -> None:
+        log.warning("pod %s: %s", pod.title, message)
+        meta = pod.metadata
+        about = {"kind": "Pod", "namespace": meta.namespace, "name": meta.name, "uid": meta.uid}
+        self._events.append((about, reason, message))
+        self._wake()
+
+    def trouble(self, pod: Pod, reason: str, message: str, evict_after_seconds: float) -> None:
+        """One event, however often it is reported."""
+        if pod.local_uid not in self._troubles:
+            self._troubles[pod.local_uid] = _Trouble(
+                pod, reason, time.monotonic() + evict_after_seconds
+            )
+            self.about_pod(pod, reason, message)
+
+    def clear(self, uid: str, reason: str) -> None:
+        if (found := self._troubles.get(uid)) and found.reason == reason:
+            self._troubles.pop(uid, None)
+
+    def send(self, live_uids: Collection[str]) -> None:
+        while self._events:
+            try:
+                self._api.warn(*self._events[0], self._node)
+            except ClusterError as error:
+                if error.status is None:
+                    raise
+                log.warning("cannot record an event: %s", error.cause)
+            self._events.popleft()
+        for uid, trouble in list(self._troubles.items()):
+            if uid not in live_uids:
+                self._troubles.pop(uid, None)
+            elif time.monotonic() >= trouble.evict_at:
+                trouble.evict_at = time.monotonic() + _EVICT_AGAIN_SECONDS
+                self._evict(trouble)
+
+    def _evict(self, trouble: _Trouble) -> None:
+        meta = trouble.pod.metadata
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": meta.name, "namespace": meta.namespace},
+            "deleteOptions": {"preconditions": {"uid": meta.uid}},
+        }
+        try:
+            self._api.call("POST", f"{trouble.pod.path}/eviction", eviction)
+        except ClusterError as error:
+            log.warning("cannot evict pod %s: %s", trouble.pod.title, error.cause)
+            return
+        trouble.evict_at = float("inf")
+        self.about_pod(trouble.pod, "Evicted", f"evicted by gpuyard after {trouble.reason}")

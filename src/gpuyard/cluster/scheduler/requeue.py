@@ -1,0 +1,55 @@
+"""Having a refused pod tried again when kube-scheduler would leave it for five minutes.
+
+It retries at each event, but may hear of one before we do, and hears nothing of quotas.
+"""
+
+from datetime import UTC, datetime
+
+from gpuyard.backends.kubernetes import annotations
+from gpuyard.clients.kube import objects
+from gpuyard.clients.kube.api import MERGE_PATCH, Api
+from gpuyard.cluster.service import log
+from gpuyard.model.errors import ClusterError
+
+LOOK_SECONDS = 2
+# One that is placed is an event, at which all the others are tried.
+_MOST_AT_ONCE = 16
+# Nobody reports the deletion of a pod that waits.
+_MOST_REMEMBERED = 10_000
+
+
+class Requeuer:
+    """`changes` counts whatever may have made room."""
+
+    def __init__(self) -> None:
+        # By UID, oldest first: the pod's path, and the count when it was refused.
+        self._refused: dict[str, tuple[str, int]] = {}
+        # Since the last look, kube-scheduler has asked nothing if this is not None.
+        self._quiet_at: int | None = None
+
+    def answered(self, pod: objects.Pod, changes: int, *, is_refused: bool) -> None:
+        meta, self._quiet_at = pod.metadata, None
+        self._refused.pop(meta.uid, None)
+        if is_refused:
+            self._refused[meta.uid] = objects.pod_path(meta.namespace, meta.name), changes
+            if len(self._refused) > _MOST_REMEMBERED:
+                del self._refused[next(iter(self._refused))]
+
+    def take_due(self, changes: int) -> dict[str, str]:
+        """Paths by UID. A cluster that is not quiet will have them tried without our help."""
+        was_quiet, self._quiet_at = self._quiet_at == changes, changes
+        if not was_quiet:
+            return {}
+        outdated = [uid for uid, (_, seen) in self._refused.items() if seen != changes]
+        return {uid: self._refused.pop(uid)[0] for uid in outdated[-_MOST_AT_ONCE:]}
+
+
+def remind(api: Api, uid: str, path: str) -> None:
+    """Any change to a pod has it tried again, and a scheduler may write its status."""
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    body = {"metadata": {"uid": uid, "annotations": {annotations.RETRIED: now}}}
+    try:
+        api.call("PATCH", f"{path}/status", body, content_type=MERGE_PATCH)
+    except ClusterError as error:
+        if error.status not in (404, 409, 422):
+            log.warning("cannot have %s tried again: %s", path, error.cause)

@@ -1,0 +1,192 @@
+"""Before anything is booked: the engine, the workload as it will run there, and its images."""
+
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuyard.access.extra_nodes import extra_nodes
+from gpuyard.access.host_files import owning_groups
+from gpuyard.access.injection import InjectionMethod, container_edits
+from gpuyard.access.shares import Share
+from gpuyard.backends.host.records import JobSpec, Record
+from gpuyard.clients.engine.api import Api
+from gpuyard.clients.engine.discovery import Engine, find_engine
+from gpuyard.executors.containers import full_name, needs_default_shm, other_runtime
+from gpuyard.executors.engine import images, validate
+from gpuyard.executors.engine.plan import EnginePlan, Identity, Target, plan
+from gpuyard.executors.process.plan import Caller
+from gpuyard.hardware.vendors import vendors_of
+from gpuyard.inputs.text import read_file
+from gpuyard.model.containers import Container
+from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import EngineError, InvalidField
+from gpuyard.model.parts import parse_security_option
+from gpuyard.model.requests import NO_GPUS
+from gpuyard.model.units import parse_bytes
+from gpuyard.model.workloads import Workload
+from gpuyard.node import shares
+from gpuyard.node.context import NodeContext
+
+
+def order_for(
+    ctx: NodeContext, workload: Workload, caller: Caller, on: str | None, *, stdin: bool, tty: bool
+) -> tuple[JobSpec, str]:
+    """The order, which holds nothing of the caller's environment unasked, and its backend."""
+    settings = ctx.settings
+    engine = find_engine(on or settings.engine, {**caller.env, **ctx.engine_variables})
+
+    def resolved(containers: Sequence[Container]) -> list[Container]:
+        return [_resolved(each, caller, settings.registry, engine) for each in containers]
+
+    workload = replace(
+        workload,
+        containers=resolved(workload.containers),
+        init_containers=resolved(workload.init_containers),
+    )
+    folders = settings.cdi_folders
+    if not folders and (settings.sysroot or not settings.simulate):
+        folders = tuple((settings.sysroot or "").rstrip("/") + f for f in engine.cdi_folders)
+    target = Target(
+        engine=engine,
+        means=InjectionMethod(
+            cdi_folders=folders if engine.cdi_folders else (),
+            runtimes=() if other_runtime(workload) else engine.runtimes,
+            method=settings.device_access,
+            sysroot=settings.sysroot,
+            vendors=settings.vendors,
+            device_variables=settings.device_variables,
+        ),
+        bind_address=settings.bind_address or "",
+        log_bytes=parse_bytes(settings.log_size, "log_size"),
+        stdin=stdin,
+        tty=tty,
+    )
+    if settings.mirror:
+        from gpuyard.executors.engine.mirror import prepared
+
+        workload, target = prepared(ctx, workload, target)
+    validate.check(workload, engine, sees_host_paths=not settings.mirror)
+    for field, container, _ in workload.members():
+        try:
+            extra_nodes(container.device_nodes, settings.sysroot, ctx.vendors)
+        except InvalidField as error:
+            raise error.under(field) from None
+    inherited = (mount["Target"] for mount in (target.mirror or {}).get("mounts", ()))
+    if needs_default_shm(workload) and "/dev/shm" not in inherited:
+        # What the kernel gives a host's own. It is a limit, and takes no memory until it is used.
+        half_of_memory_bytes = os.sysconf("SC_PHYS_PAGES") // 2 * os.sysconf("SC_PAGE_SIZE")
+        target = replace(target, default_shm_bytes=half_of_memory_bytes)
+    return JobSpec(workload, replace(caller, env={}), msgspec.to_builtins(target)), engine.name
+
+
+def _resolved(
+    container: Container, caller: Caller, registry: str | None, engine: Engine
+) -> Container:
+    def full_path(path: str) -> str:
+        return os.path.abspath(os.path.join(caller.working_dir, os.path.expanduser(path)))
+
+    def with_profile(option: str) -> str:
+        name, value = parse_security_option(option, "security_options")
+        if name != "seccomp" or value in ("unconfined", "builtin"):
+            return option
+        content = read_file(path := full_path(value))
+        return f"seccomp={content if engine.dialect.takes_seccomp_content else path}"
+
+    passed = {name: caller.env[name] for name in container.pass_env if name in caller.env}
+    return replace(
+        container,
+        image=container.image and full_name(container.image, registry),
+        env=passed | dict(container.env),
+        security_options=tuple(map(with_profile, container.security_options)),
+        mounts=tuple(
+            replace(mount, host_path=mount.host_path and full_path(mount.host_path))
+            for mount in container.mounts
+        ),
+    )
+
+
+def make_mounted_folders(spec: JobSpec) -> None:
+    """Make the missing ones as this user. Where that fails, the engine makes them as root."""
+    mounts = (mount for _, each, _ in spec.workload.members() for mount in each.mounts)
+    for mount in (each for each in mounts if each.create and not target_of(spec).mirror):
+        with suppress(OSError):
+            os.makedirs(os.path.join(mount.host_path or "", mount.subpath or ""))
+
+
+def target_of(spec: JobSpec) -> Target:
+    return msgspec.convert(spec.target, Target)
+
+
+def _always_pulled(spec: JobSpec) -> set[str | None]:
+    return {each.image for _, each, _ in spec.workload.members() if each.pull == "always"}
+
+
+def images_here(spec: JobSpec) -> dict[str, dict[str, str]]:
+    """The variables of each image that the engine has, and that need not be pulled again."""
+    api = Api(target_of(spec).engine.address)
+    names = {each.image or "" for _, each, _ in spec.workload.members()} - _always_pulled(spec)
+    return {name: found for name in names if (found := images.variables(api, name)) is not None}
+
+
+def images_to_pull(spec: JobSpec, here: Collection[str]) -> list[str]:
+    wanted: list[str] = []
+    for _, container, _ in spec.workload.members():
+        if (image := container.image or "") not in (*here, *wanted):
+            if container.pull == "never" and image not in _always_pulled(spec):
+                cause = f"the image {image} is not here, and its pull policy is never"
+                raise EngineError(cause, "Load or pull it first.", 404)
+            wanted.append(image)
+    return wanted
+
+
+def pull(
+    ctx: NodeContext, spec: JobSpec, image: str, report: images.OnProgress | None
+) -> dict[str, str]:
+    api = Api(target_of(spec).engine.address)
+    return images.pull(api, image, ctx.settings, os.environ, report or (lambda _: None))
+
+
+def plan_for(ctx: NodeContext, record: Record, spec: JobSpec, inventory: Inventory) -> EnginePlan:
+    """The one plan that a dry run prints and a real run sends."""
+    target, edits, obstacles = target_of(spec), {}, {}
+    for _, container, _ in spec.workload.members():
+        own = [grant for grant in record.entry.grants or () if grant.container == container.name]
+        gpus = container.gpus or NO_GPUS
+        means = target.means
+        if target.mirror and container.privileged and means.device_variables == "numbers":
+            # Our own container may see only some cards, so its numbers are not the host's.
+            means = replace(means, device_variables="uuids")
+        found = container_edits(own, gpus, inventory, means, privileged=container.privileged)
+        if inventory.simulated:  # Its CPUs and NUMA nodes need not exist here.
+            found = replace(
+                found,
+                cpus=tuple(cpu for cpu in found.cpus if cpu < target.engine.cpus),
+                memory_nodes=tuple(node for node in found.memory_nodes if node == 0),
+            )
+        share = shares.plan_share(ctx, record.entry, record.terms, own, gpus, inventory)
+        if share and (why := _limiter_obstacle(target, share)):
+            obstacles[container.name], share = why, None
+        nodes = extra_nodes(container.device_nodes, means.sysroot, vendors_of(means.vendors))
+        groups = dict.fromkeys((*found.groups, *owning_groups(x.host_path for x in nodes)))
+        edits[container.name] = replace(
+            found, share=share, extra_nodes=tuple(nodes), groups=tuple(groups)
+        )
+    who = Identity(id=record.entry.id, name=record.entry.name, grace_seconds=record.grace_seconds)
+    planned = replace(plan(spec.workload, who, target, edits), obstacles=obstacles)
+    if target.mirror:
+        from gpuyard.executors.engine.mirror import mirrored
+
+        return mirrored(planned, target, edits)
+    return planned
+
+
+def _limiter_obstacle(target: Target, share: Share) -> str:
+    why = shares.host_obstacle(share, target.engine.dialect.unsafe_in_mounts)
+    if target.mirror and not why:
+        from gpuyard.executors.engine.mirror import limiter_obstacle
+
+        return limiter_obstacle(target, share)
+    return why

@@ -1,0 +1,82 @@
+"""What every part of the yard works with: settings, the ledger, the owner's files, the host."""
+
+import os
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from gpuyard.backends.host.job_store import OwnerFiles
+from gpuyard.hardware.detection import read_host
+from gpuyard.hardware.vendors import vendors_of
+from gpuyard.inputs.rules import NO_RULES, Rules, read_rules
+from gpuyard.inputs.settings import SHARED_FOLDER, Settings
+from gpuyard.ledger.cordons import Cordons
+from gpuyard.ledger.folder import StateFolder
+from gpuyard.ledger.ledger import SUPERVISOR_LIFELINE_PREFIX, Ledger
+from gpuyard.ledger.partition_records import PartitionRecords
+from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import StateError
+from gpuyard.model.names import DEFAULT_NAMESPACE, qualify
+
+
+class NodeContext:
+    def __init__(self, settings: Settings, *, may_fork: bool = False) -> None:
+        if settings.simulate:
+            from gpuyard.hardware.snapshots import resolve_simulated
+
+            settings = replace(settings, simulate=resolve_simulated(settings.simulate))
+        self.vendors = vendors_of(settings.vendors)
+        self.folder = StateFolder(settings)
+        self.settings = replace(settings, home=self.folder.root)
+        # Only our own processes: a caller's may have threads, or gigabytes to keep alive.
+        self.may_fork = may_fork
+        self.namespace = settings.namespace or DEFAULT_NAMESPACE
+        # Engines' addresses that count before those in the environment.
+        self.engine_variables: dict[str, str] = {}
+        self.uid = os.geteuid()
+        self.supervisor_lifeline = f"{SUPERVISOR_LIFELINE_PREFIX}{self.uid}"
+        self.cordons = Cordons(self.folder)
+        self._latest: Inventory | None = None
+        self._rules: Rules | None = None
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder)
+
+    @cached_property
+    def files(self) -> OwnerFiles:
+        return OwnerFiles(self.folder)
+
+    @cached_property
+    def marks(self) -> PartitionRecords:
+        return PartitionRecords(self.settings)
+
+    def rules(self) -> Rules:
+        """The server's hold in any state folder. A slip in editing them harms no waiter."""
+        try:
+            of_server = None if self.settings.simulate else read_rules(SHARED_FOLDER)
+            self._rules = of_server or read_rules(self.folder.root) or NO_RULES
+        except StateError:
+            if self._rules is None:
+                raise
+        return self._rules
+
+    def key_of(self, name: str) -> str:
+        """From a name as a user gives it, which is in their namespace unless it names one."""
+        return qualify(name, self.namespace)
+
+    def look(self) -> Inventory:
+        return self.cordons.shown_on(self.marks.shown_on(self._read_host))
+
+    def _read_host(self) -> Inventory:
+        """Fresh readings. Links are slow to read, and are kept while the cards stay the same."""
+        if self._latest and not self.settings.simulate:
+            inventory = read_host(self.settings, links=False, slow_readings=False)
+            if _cards(inventory) == _cards(self._latest):
+                return replace(inventory, topology=self._latest.topology)
+        self._latest = read_host(self.settings, slow_readings=False)
+        return self._latest
+
+
+def _cards(inventory: Inventory) -> list[tuple[str, str, str | None]]:
+    return [(card.id, card.health, card.partition_mode) for card in inventory.devices]

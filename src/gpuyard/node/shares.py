@@ -1,0 +1,177 @@
+"""Shares from their booking to their end: planning their files, making them, and clearing them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gpuyard.access.limits import Limits, device_limits, is_share
+from gpuyard.access.shares import NATIVE_FOLDER, Share, holder_of
+from gpuyard.inputs.settings import ShareTerms
+from gpuyard.ledger.entries import Entry
+from gpuyard.ledger.folder import NEIGHBOURS, state_errors
+from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import CannotStart, StateError
+from gpuyard.model.requests import Gpus, Grant
+from gpuyard.node.context import NodeContext
+from gpuyard.system.sysfs import list_names
+
+# The loader splits its variables at these, and expands what follows a dollar.
+LOADER_SEPARATORS = " :$"
+# For a workload that was stopped for its use, and then exited with 0: the status of SIGTERM.
+EVICTED_EXIT_CODE = 143
+NO_LIMITER = "gpuyard has no limiter for these devices"
+_NOT_ASKED = "it was started with isolation none"
+
+
+def _folder(ctx: NodeContext, holder: str) -> str:
+    return f"{ctx.files.shown_path}/shares/{holder}"
+
+
+def neighbours_folder(ctx: NodeContext) -> str:
+    return f"{ctx.folder.path}/{NEIGHBOURS}"
+
+
+def holder_name(entry: Entry, container: str) -> str:
+    return f"{entry.id}_{container}"
+
+
+def plan_share(
+    ctx: NodeContext,
+    entry: Entry,
+    terms: ShareTerms,
+    grants: Sequence[Grant],
+    gpus: Gpus,
+    inventory: Inventory,
+) -> Share | None:
+    """For one container's grants. None if they need no limiter, or the user wants none."""
+    if gpus.isolation == "none" or not any(map(is_share, grants)):
+        return None
+    container = grants[0].container
+    holder = holder_name(entry, container)
+    limits = Limits(
+        holder=holder,
+        priority=entry.priority,
+        strict=any(each.strict_compute for each in entry.requests if each.container == container),
+        context_bytes=terms.context_bytes,
+        devices=device_limits(grants, inventory),
+    )
+    return Share(
+        folder=_folder(ctx, holder),
+        neighbours=neighbours_folder(ctx),
+        limits=limits,
+    )
+
+
+def host_obstacle(share: Share, separators: str) -> str:
+    """Why this host cannot give the limiter to any program, or nothing."""
+    if not share.limiters:
+        return NO_LIMITER
+    if not all(os.access(f"{NATIVE_FOLDER}/{each.library}", os.R_OK) for each in share.limiters):
+        return "this installation of gpuyard has no readable limiter"
+    if set(separators) & set(share.folder):
+        return f"the state folder's path has one of {separators!r}, which would split it"
+    owner_folder = os.path.dirname(os.path.dirname(share.folder))
+    with suppress(OSError):
+        if os.statvfs(owner_folder).f_flag & os.ST_NOEXEC:
+            return "the state folder is on a file system mounted noexec"
+    return ""
+
+
+def refuse_if_required(gpus: Gpus | None, obstacle: str | None) -> None:
+    if gpus and gpus.isolation == "library" and obstacle:
+        remedy = "Without isolation: library it runs, with its share booked but not enforced."
+        raise CannotStart(f"the share cannot be enforced: {obstacle}", remedy)
+
+
+def with_isolation(
+    grants: Sequence[Grant], container: str, obstacle: str | None
+) -> tuple[Grant, ...]:
+    """An `obstacle` of None means that no limiter was planned."""
+    note = _NOT_ASKED if obstacle is None else obstacle
+    return tuple(
+        replace(grant, isolation="none" if note else "library", isolation_note=note)
+        if grant.container == container and is_share(grant)
+        else grant
+        for grant in grants
+    )
+
+
+def unexpected_notes(grants: Sequence[Grant]) -> list[str]:
+    notes = dict.fromkeys(grant.isolation_note for grant in grants)
+    return [note for note in notes if note not in ("", _NOT_ASKED)]
+
+
+def create(ctx: NodeContext, share: Share, *, in_container: bool) -> None:
+    with state_errors(ctx.folder.root):
+        _prepare_neighbours(ctx, share)
+        share.create(in_container=in_container)
+
+
+def publish(ctx: NodeContext, share: Share) -> None:
+    with state_errors(ctx.folder.root):
+        _prepare_neighbours(ctx, share)
+        share.publish()
+
+
+def _prepare_neighbours(ctx: NodeContext, share: Share) -> None:
+    for device in share.limits.devices:
+        folder = ctx.folder.make_folder(f"{NEIGHBOURS}/{device.name}")
+        for name in os.listdir(folder):
+            if not _is_booked(ctx, holder_of(name)):
+                with suppress(OSError):
+                    os.unlink(f"{folder}/{name}")
+
+
+def load(ctx: NodeContext, entry: Entry, container: str) -> Share | None:
+    """The caller's own, as it is on disk. None if it has no limiter."""
+    folder = _folder(ctx, holder_name(entry, container))
+    if not os.path.isdir(folder):
+        if any(g.container == container and g.isolation == "library" for g in entry.grants or ()):
+            raise StateError(f"{folder}, which held its limits, is gone", "Start it again.")
+        return None
+    with state_errors(folder), open(f"{folder}/limits/limits", "rb") as file:
+        limits = Limits.decode(file.read())
+    if limits is None:
+        remedy = "Start the workload again, with the gpuyard that you mean to use."
+        raise StateError(f"{folder}/limits/limits is damaged, or of a newer gpuyard", remedy)
+    return Share(folder=folder, neighbours=neighbours_folder(ctx), limits=limits)
+
+
+def usage_path(ctx: NodeContext, entry: Entry, container: str, device_name: str) -> str:
+    return f"{_folder(ctx, holder_name(entry, container))}/usage/{device_name}"
+
+
+def _is_booked(ctx: NodeContext, holder: str) -> bool:
+    return ctx.ledger.may_be_booked(holder.partition("_")[0])
+
+
+def sweep(ctx: NodeContext) -> None:
+    """Clear the caller's shares that have ended, however they did."""
+    ended = {name for name in list_names(_folder(ctx, "")) if not _is_booked(ctx, name)}
+    if not ended:
+        return
+    # A workload keeps its limits even if the whole ledger was lost.
+    for name in ctx.files.names(active=True):
+        with suppress(StateError):
+            if (record := ctx.files.workload(name).load()) and not record.ended:
+                ended = {each for each in ended if not each.startswith(record.entry.id)}
+    _clear(ctx, ended)
+
+
+def discard(ctx: NodeContext, entry_id: str) -> None:
+    """The shares of a start that failed."""
+    _clear(ctx, [name for name in list_names(_folder(ctx, "")) if name.startswith(entry_id)])
+
+
+def _clear(ctx: NodeContext, holders: Iterable[str]) -> None:
+    import shutil
+
+    for holder in holders:
+        for device in list_names(f"{_folder(ctx, holder)}/activity"):
+            folder = f"{neighbours_folder(ctx)}/{device}"
+            for name in (name for name in list_names(folder) if holder_of(name) == holder):
+                with suppress(OSError):
+                    os.unlink(f"{folder}/{name}")
+        shutil.rmtree(_folder(ctx, holder), ignore_errors=True)

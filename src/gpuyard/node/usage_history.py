@@ -1,0 +1,73 @@
+"""What a workload has used of each grant over its life, from the driver and from the limiter."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gpuyard.ledger.entries import Entry
+from gpuyard.model.devices import Device, Inventory
+from gpuyard.model.requests import Grant
+from gpuyard.model.usage import GrantUsage
+from gpuyard.node import readings
+from gpuyard.node.context import NodeContext
+from gpuyard.node.owners import Owners
+
+
+def with_sample(
+    history: Sequence[GrantUsage], ctx: NodeContext, entry: Entry, inventory: Inventory
+) -> tuple[GrantUsage, ...]:
+    """The history after one more look at the driver."""
+    owners, by_id = Owners(), {device.id: device for device in inventory.walk()}
+    sampled = []
+    for grant in readings.with_use(ctx, [entry], inventory, owners)[entry.id]:
+        usage = _of(history, grant)
+        if device := by_id.get(grant.device_id):
+            size_bytes = grant.memory_used_bytes
+            if size_bytes is None and grant.whole and not device.unified_memory:
+                size_bytes = device.reading.memory_used_bytes
+            usage = usage.with_peak(size_bytes).with_utilization(
+                _utilization_percent(entry, grant, device, owners)
+            )
+            usage = replace(usage, device_bytes=device.bookable_bytes)
+        sampled.append(usage)
+    return with_counters(sampled, ctx, entry)
+
+
+def with_counters(
+    history: Sequence[GrantUsage], ctx: NodeContext, entry: Entry
+) -> tuple[GrantUsage, ...]:
+    """The history with the limiter's own figures, which miss nothing between two looks."""
+    found = {(each.container, each.device_id): each for each in history}
+    for grant in entry.grants or ():
+        counted = readings.charged(ctx, entry, grant)
+        if counted and (counted.peak_bytes or counted.refusals):
+            found[grant.container, grant.device_id] = replace(
+                _of(history, grant).with_peak(counted.peak_bytes),
+                refusals=counted.refusals,
+                wanted_bytes=counted.wanted_bytes or None,
+            )
+    return tuple(found.values())
+
+
+def _of(history: Sequence[GrantUsage], grant: Grant) -> GrantUsage:
+    key = grant.container, grant.device_id
+    blank = GrantUsage(container=grant.container, device_id=grant.device_id)
+    return next((each for each in history if (each.container, each.device_id) == key), blank)
+
+
+def _utilization_percent(
+    entry: Entry, grant: Grant, device: Device, owners: Owners
+) -> float | None:
+    """How busy the workload keeps the device now. None where its part cannot be told apart."""
+    if grant.whole and not grant.overbooks:
+        return device.reading.utilization_percent
+    if grant.compute_used_percent is not None:
+        return grant.compute_used_percent
+    listed = [each for each in device.reading.processes or () if each.kind == "compute"]
+    if device.reading.processes is None or any(each.name is None for each in listed):
+        return None
+    own = [each for each in listed if owners.among([entry])(each.pid)]
+    if own and len(own) == len(listed):
+        return device.reading.utilization_percent
+    percents = [each.utilization_percent for each in own]
+    return None if None in percents else min(sum(filter(None, percents)), 100)

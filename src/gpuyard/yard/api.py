@@ -1,0 +1,282 @@
+"""`Yard`: all that the command line does, for Python."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import TracebackType
+
+from gpuyard.backends.host import launch, status
+from gpuyard.backends.host.dry_run import Plan, dry_run
+from gpuyard.backends.host.reconcile import reconcile
+from gpuyard.backends.host.replace import fetch_images, making_way
+from gpuyard.backends.host.scheduler import wait_for_booking
+from gpuyard.backends.host.submission import (
+    Submission,
+    checked_request,
+    new_entry,
+    prepare,
+    with_digest,
+)
+from gpuyard.executors.process.plan import Caller
+from gpuyard.hardware.detection import read_host
+from gpuyard.inputs.settings import PathArgument, load_settings
+from gpuyard.model import checks
+from gpuyard.model.containers import Container
+from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import InvalidField, quote
+from gpuyard.model.parts import Mount
+from gpuyard.model.requests import Gpus
+from gpuyard.model.statuses import Status
+from gpuyard.model.workloads import PRIORITY_LIMIT, Workload
+from gpuyard.node.context import NodeContext
+from gpuyard.yard.job import Job
+from gpuyard.yard.lease import Lease
+from gpuyard.yard.lookup import (
+    Placing,
+    find_job,
+    for_cluster,
+    for_each,
+    list_everywhere,
+    selected,
+)
+
+_ONE_DEVICE = Gpus()
+
+
+class Yard:
+    """This host's ledger and queue. Closing it releases its leases; jobs run on."""
+
+    def __init__(
+        self,
+        *,
+        simulate: PathArgument | None = None,
+        home: PathArgument | None = None,
+        sysroot: PathArgument | None = None,
+        config: PathArgument | None = None,
+        namespace: str | None = None,
+        context: str | None = None,
+    ) -> None:
+        self._ctx = NodeContext(
+            load_settings(
+                config,
+                simulate=simulate,
+                home=home,
+                sysroot=sysroot,
+                namespace=namespace,
+                context=context,
+            )
+        )
+        self._leases: list[Lease] = []
+        self._leases_lock = threading.Lock()
+
+    def detect(self) -> Inventory:
+        ctx = self._ctx
+        return ctx.cordons.shown_on(ctx.marks.shown_on(lambda: read_host(ctx.settings)))
+
+    def run(
+        self,
+        command: Sequence[PathArgument] = (),
+        *,
+        gpus: Gpus = _ONE_DEVICE,
+        name: str | None = None,
+        env: Mapping[str, str] | None = None,
+        working_dir: PathArgument | None = None,
+        priority: int = 0,
+        no_wait: bool = False,
+        time_limit: str | None = None,
+        image: str | None = None,
+        on: str | None = None,
+        ports: Sequence[str] = (),
+        mounts: Sequence[Mount] = (),
+        labels: Mapping[str, str] | None = None,
+        restart: str = "no",
+        shm_size: str | None = None,
+        node: str | None = None,
+        queue: str | None = None,
+        node_selector: Mapping[str, str] | None = None,
+    ) -> Job:
+        """Start or queue a detached job. With an image, `command` follows its entrypoint."""
+        words = checks.as_words(command, "command")
+        container = Container(
+            image=image,
+            command=() if image else words,
+            args=words if image else (),
+            env={} if env is None else env,
+            working_dir=working_dir,  # type: ignore[arg-type]  # It turns paths into text.
+            gpus=gpus,
+            ports=ports,
+            mounts=mounts,
+        )
+        workload = Workload(
+            name=name,
+            containers=[container],
+            priority=priority,
+            time_limit=time_limit,
+            labels={} if labels is None else labels,
+            restart=restart,
+            shm_size=shm_size,
+        )
+        placing = Placing(node, queue, node_selector)
+        if launch := for_cluster(self._ctx, workload, os.environ, on, placing, from_file=False):
+            return launch.start(self._ctx, no_wait=no_wait)[0]
+        submission = self._prepare(workload, on)
+        submission = fetch_images(self._ctx, submission, no_wait=no_wait)
+        self._submit(submission, no_wait)
+        return Job(self._ctx, submission.record.entry.name)
+
+    def apply(
+        self,
+        workload: Workload | PathArgument,
+        *,
+        no_wait: bool = False,
+        on: str | None = None,
+        node: str | None = None,
+        queue: str | None = None,
+        node_selector: Mapping[str, str] | None = None,
+    ) -> Job:
+        """Like `run`. The same workload again changes nothing; a changed one replaces it."""
+        with _opened(workload) as read:
+            placing = Placing(node, queue, node_selector)
+            if launch := for_cluster(self._ctx, read, os.environ, on, placing, from_file=True):
+                return launch.start(self._ctx, no_wait=no_wait)[0]
+            submission = with_digest(self._prepare(read, on))
+        with making_way(self._ctx, submission, no_wait=no_wait) as due:
+            if due:
+                self._submit(due, no_wait)
+        return Job(self._ctx, submission.record.entry.name)
+
+    def plan(
+        self,
+        workload: Workload | PathArgument,
+        *,
+        on: str | None = None,
+        node: str | None = None,
+        queue: str | None = None,
+        node_selector: Mapping[str, str] | None = None,
+    ) -> Plan:
+        """What `apply` would do now. Nothing is booked."""
+        with _opened(workload) as read:
+            placing = Placing(node, queue, node_selector)
+            if launch := for_cluster(self._ctx, read, os.environ, on, placing, from_file=True):
+                return launch.plan()
+            submission = with_digest(self._prepare(read, on))
+        return dry_run(self._ctx, submission, replacing=True)
+
+    def _submit(self, submission: Submission, no_wait: bool) -> None:
+        for warning in (each for choice in submission.images for each in choice.warnings):
+            _warn(warning.removesuffix("."), "")
+        launch.submit(self._ctx, submission, no_wait=no_wait)
+
+    def _prepare(self, workload: Workload, on: str | None) -> Submission:
+        reconcile(self._ctx)
+        return prepare(self._ctx, workload, Caller.current(), detached=True, on=on)
+
+    def reserve(
+        self,
+        gpus: Gpus = _ONE_DEVICE,
+        *,
+        name: str | None = None,
+        priority: int = 0,
+        no_wait: bool = False,
+        timeout_seconds: float | None = None,
+    ) -> Lease:
+        """Wait in the queue, then hold the devices for this process."""
+        if not isinstance(gpus, Gpus):
+            raise InvalidField("gpus", f"{quote(gpus)} is not a Gpus", "Use Gpus(count=1).")
+        if gpus.isolation == "library":
+            problem = "cannot be promised for a lease, whose programs gpuyard does not start"
+            raise InvalidField("isolation", problem, "Leave it out, or use Yard.run.")
+        if name is not None:
+            checks.check_name(name)
+        if timeout_seconds is not None:
+            checks.check_seconds(timeout_seconds, "timeout_seconds")
+        checks.check_integer(priority, "priority", -PRIORITY_LIMIT, PRIORITY_LIMIT)
+        ctx = self._ctx
+        reconcile(ctx)
+        inventory = ctx.inventory()
+        request = checked_request(ctx, gpus, "main", inventory, os.environ, is_local_process=True)
+        entry = new_entry(
+            ctx, [request], inventory, name=name, kind="lease", priority=priority, detached=False
+        )
+        booking = wait_for_booking(
+            ctx, entry, inventory, no_wait=no_wait, timeout_seconds=timeout_seconds
+        )
+        try:
+            lease = Lease(ctx, booking, gpus)
+        except BaseException:
+            ctx.ledger.give_up(booking.entry.id)
+            booking.lifeline.close()
+            raise
+        with self._leases_lock:
+            self._leases = [*(each for each in self._leases if not each.released), lease]
+        return lease
+
+    def ps(
+        self,
+        *,
+        all: bool = False,
+        namespace: str | None = None,
+        labels: Mapping[str, str | None] | None = None,
+        on: str | None = None,
+    ) -> list[Status]:
+        """Everyone's queued and running workloads; with `all`, the caller's ended ones too."""
+        reconcile(self._ctx)
+        found = list_everywhere(self._ctx, on, namespace, include_ended=all, tell=_warn)
+        return status.select(found, namespace, labels or {})
+
+    def remove(
+        self, *, labels: Mapping[str, str | None], force: bool = False, on: str | None = None
+    ) -> list[str]:
+        """Remove this namespace's workloads that have all these labels, and give their names."""
+        if not labels or not isinstance(labels, Mapping):
+            raise InvalidField("labels", "would select everything", "Give at least one.")
+        reconcile(self._ctx)
+        targets = selected(self._ctx, on, labels, only_ended=False, tell=_warn)
+        for error in for_each(self._ctx, targets, lambda job: job.remove(force=force)):
+            raise error
+        return [each.key for each in targets]
+
+    def get(self, name: str, *, on: str | None = None) -> Status:
+        return find_job(self._ctx, name, on).status()
+
+    def job(self, name: str, *, on: str | None = None) -> Job:
+        """One of the caller's own workloads, however it was started."""
+        view, job = reconcile(self._ctx), find_job(self._ctx, name, on)
+        if type(job) is Job and not os.path.exists(self._ctx.files.workload(job.name).path):
+            raise status.not_found(self._ctx, job.name, view)
+        return job
+
+    def close(self) -> None:
+        while self._leases:
+            self._leases.pop().release()
+
+    def __enter__(self) -> "Yard":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def _warn(cause: str, remedy: str) -> None:
+    import warnings
+
+    warnings.warn(f"{cause}. {remedy}".strip(), RuntimeWarning, stacklevel=4)
+
+
+@contextmanager
+def _opened(workload: Workload | PathArgument) -> Iterator[Workload]:
+    if isinstance(workload, Workload):
+        yield workload
+    elif isinstance(workload, str | os.PathLike):
+        from gpuyard.inputs.workload_file import opened_workload
+
+        with opened_workload(os.fspath(workload)) as read:
+            yield read
+    else:
+        raise InvalidField("workload", f"{quote(workload)} is neither a Workload nor a path")
