@@ -13,6 +13,8 @@ ROOT = Path(__file__).parent
 # In the source tree, where an editable install finds it too.
 OUTPUT = "src/gpuyard/_native"
 HELPER_FLAGS = "-Os -s -static -nostdlib -ffreestanding -fno-stack-protector -fno-sanitize=all"
+PARENT_FLAGS = "-std=gnu11 -D_GNU_SOURCE -Os -s -Wall -Wextra -Wno-missing-field-initializers"
+USUAL_MACHINES = ("x86_64", "aarch64")
 LIMITER_FLAGS = (
     "-std=gnu11 -D_GNU_SOURCE -shared -fPIC -fvisibility=hidden -Wall -Wextra "
     "-Wno-unused-parameter -Wno-missing-field-initializers"
@@ -28,11 +30,16 @@ def limiter_arguments(api: str) -> list[str]:
 
 def compile_all(machine: str, folder: Path) -> list[str]:
     glibc = f"{machine}-linux-gnu.2.17"
+    # Every local job needs the parent, so on any other host it is built for that host's own libc.
+    is_usual = machine in USUAL_MACHINES
+    parents_target = glibc if is_usual and platform.libc_ver()[0] == "glibc" else "native"
+    parent = [parents_target, *PARENT_FLAGS.split(), *map(str, ROOT.glob("native/parent/*.c"))]
     builds = {
         "helper": [f"{machine}-linux-none", *HELPER_FLAGS.split(), "-Wall", "native/helper.c"],
         "libgpuyard-cuda.so": [glibc, "-O2", "-s", *limiter_arguments("cuda")],
         "libgpuyard-hip.so": [glibc, "-O2", "-s", *limiter_arguments("hip")],
     }
+    builds = {"parent": parent} | (builds if is_usual else {})
     folder.mkdir(exist_ok=True)
     # An editable install may be using the last build, and must never find half a file.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -47,9 +54,10 @@ def compile_all(machine: str, folder: Path) -> list[str]:
 class BuildNative(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         machine = platform.machine()
-        if sys.platform != "linux" or machine not in ("x86_64", "aarch64"):
+        if sys.platform != "linux":
             return
         names = compile_all(machine, ROOT / OUTPUT)
         build_data["artifacts"] += [f"{OUTPUT}/{name}" for name in names]
         build_data["pure_python"] = False
-        build_data["tag"] = f"py3-none-manylinux_2_17_{machine}"
+        is_manylinux = machine in USUAL_MACHINES and platform.libc_ver()[0] == "glibc"
+        build_data["tag"] = f"py3-none-{'manylinux_2_17' if is_manylinux else 'linux'}_{machine}"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from gpuyard.backends.host.dry_run import Plan
+    from gpuyard.backends.interface import Plan
     from gpuyard.hardware.detection import detect
     from gpuyard.model.containers import Container
     from gpuyard.model.devices import Device, Inventory
@@ -69,7 +69,8 @@ _MODULES = (
     "model.statuses",
     "model.workloads",
     "hardware.detection",
-    "yard.facade",
+    "backends.interface",
+    "yard.api",
 )
 
 if not TYPE_CHECKING:

@@ -139,7 +139,7 @@ def test_k3_a_pod_keeps_its_limits_if_the_agent_died_between_booking_and_receipt
     (folder := tmp_path / "pods/1234-abcd").mkdir(parents=True)
     ctx = book_a_pod(tmp_path)
     Path(ctx.ledger.lifelines.path, "1234-abcd.json").unlink()
-    (share := Path(ctx.files.shown_path, "shares/1234-abcd_main")).mkdir(parents=True)
+    (share := Path(ctx.user_folder.shown_path, "shares/1234-abcd_main")).mkdir(parents=True)
     shares.sweep(ctx)
     assert share.exists()
     folder.rmdir()

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from gpuyard import Container, Mount, Workload
-from gpuyard.backends.kubernetes import contexts
 from gpuyard.backends.kubernetes.mirror import PodMirror
 from gpuyard.inputs.settings import Settings
 from gpuyard.model.errors import InvalidField

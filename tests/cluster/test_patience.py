@@ -12,7 +12,7 @@ import pytest
 
 from gpuyard import ClusterError
 from gpuyard.backends.kubernetes.streams import LogReader
-from gpuyard.clients.kube import objects, retry
+from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"

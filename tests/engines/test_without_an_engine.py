@@ -11,9 +11,9 @@ from gpuyard.access import cdi
 from gpuyard.access.host_files import HostFiles
 from gpuyard.access.injection import ContainerEdits, InjectionMethod
 from gpuyard.clients.engine.discovery import Engine, candidates
-from gpuyard.executors.containers import full_name
 from gpuyard.executors.engine import plan, validate
 from gpuyard.hardware.vendors import VENDORS
+from gpuyard.images.names import full_name
 from gpuyard.model.parts import parse_ports
 from gpuyard.model.secrets import masked
 from tests.support.engines import Proxy

@@ -15,9 +15,9 @@ import pytest
 
 import gpuyard
 from gpuyard.access import counters
-from gpuyard.backends.host.records import JobSpec
 from gpuyard.cluster.config import read_config
 from gpuyard.executors.engine.prepare import target_of
+from gpuyard.executors.interface import JobSpec
 from gpuyard.system.procfs import boot_id
 from tests.cluster.conftest import Scheduling
 from tests.support.metrics import Scrape

@@ -12,12 +12,13 @@ import traceback
 from contextlib import suppress
 from functools import partial
 
+import gpuyard.yard.containers.keeper
+
 import gpuyard
 import gpuyard.backends.host.foreground
 import gpuyard.cli.launch
 import gpuyard.cli.main
 import gpuyard.executors.engine.attach
-import gpuyard.yard.containers.keeper
 from gpuyard.model.units import GIB, MIB
 from gpuyard.system.libc import set_process_name
 from tests.soak.journal import JOB, note

@@ -18,9 +18,8 @@ from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.requests import Request
 from gpuyard.node.context import NodeContext
-from gpuyard.node.usage import Usage
 from gpuyard.placement.allocator import place
-from gpuyard.placement.host import Use
+from gpuyard.placement.host import Usage, Use
 from gpuyard.placement.refusal import Refusal
 from gpuyard.queueing.order import schedule
 from tests.support.placing import builtin, held

@@ -16,9 +16,13 @@ from gpuyard.model.requests import Gpus, Grant
 from gpuyard.placement.neighbours import nearest_cpus, nearest_memory_nodes, nearest_nics
 
 RESERVED_VARIABLES = frozenset(
-    {"GPUYARD_DEVICES", "GPUYARD_MEMORY_BYTES", "GPUYARD_WORKLOAD_ID", "GPUYARD_CU_MASKS"}.union(
-        *map(selectors.selector_names, VENDORS.values())
-    )
+    {
+        "GPUYARD_DEVICES",
+        "GPUYARD_MEMORY_BYTES",
+        "GPUYARD_WORKLOAD_ID",
+        "GPUYARD_ATTEMPT",
+        "GPUYARD_CU_MASKS",
+    }.union(*map(selectors.selector_names, VENDORS.values()))
 )
 ORDER_ENV = {name: value for row in VENDORS.values() for name, value in row.pci_order_env.items()}
 # Vulkan ignores the vendors' variables, so through it Ollama would find every card of the host.

@@ -15,6 +15,9 @@ from gpuyard.system.sysfs import list_names
 NATIVE_FOLDER = f"{os.path.dirname(os.path.dirname(__file__))}/_native"
 # As in native/limiter/core/usage.h.
 USAGE_HEAD_BYTES, SLOT_BYTES, MOST_PROCESSES = 2048, 32, 1024
+# The loader splits its variables at these, and expands what follows a dollar.
+LOADER_SEPARATORS = " :$"
+NO_LIMITER = "gpuyard has no limiter for these devices"
 _PRELOAD_VARIABLE, _PRELOAD_FILE = "LD_PRELOAD", "/etc/ld.so.preload"
 _LIMITERS = [vendor.limiter for vendor in VENDORS.values() if vendor.limiter]
 
@@ -30,6 +33,20 @@ class Share(Struct, frozen=True, kw_only=True):
     def limiters(self) -> list[Limiter]:
         vendors = dict.fromkeys(device.vendor for device in self.limits.devices)
         return [limiter for name in vendors if (limiter := VENDORS[name].limiter)]
+
+    def host_obstacle(self, separators: str) -> str:
+        """Say why this host cannot give the limiter to any program, or return nothing."""
+        if not self.limiters:
+            return NO_LIMITER
+        if not all(os.access(f"{NATIVE_FOLDER}/{each.library}", os.R_OK) for each in self.limiters):
+            return "this installation of gpuyard has no readable limiter"
+        if set(separators) & set(self.folder):
+            return f"the state folder's path has one of {separators!r}, which would split it"
+        owner_folder = os.path.dirname(os.path.dirname(self.folder))
+        with suppress(OSError):
+            if os.statvfs(owner_folder).f_flag & os.ST_NOEXEC:
+                return "the state folder is on a file system mounted noexec"
+        return ""
 
     def variables(self, *, in_container: bool) -> dict[str, str]:
         """Libraries to add to the loader's variables. In a container a file does the preloading."""

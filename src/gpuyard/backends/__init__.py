@@ -1,1 +1,7 @@
-"""Where workloads run. Each backend plans first, then starts that plan."""
+"""Backends: where work is queued. `interface.py` says what one does."""
+
+from gpuyard.executors import EXECUTORS
+from gpuyard.model.workloads import KUBERNETES
+
+# What `--on` takes: an executor of the host backend, or the Kubernetes backend.
+PLACES = (*EXECUTORS, KUBERNETES)

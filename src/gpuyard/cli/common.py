@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
 
+from gpuyard.backends import PLACES
 from gpuyard.inputs.settings import Settings, load_settings
 from gpuyard.model.checks import check_name
 from gpuyard.model.errors import GpuyardError, StateError
@@ -107,7 +108,7 @@ def place_options(command: Command) -> Command:
         ),
         kept_option(
             "--on",
-            type=click.Choice(["local", "docker", "podman", "kubernetes"]),
+            type=click.Choice(PLACES),
             help="Default: this host, and clusters where you have work.",
         ),
     ):
@@ -164,10 +165,11 @@ def complete_hosts(
 
 
 def complete_names(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from gpuyard.backends.host import job_store
+
     with suppress(GpuyardError):
-        names = (
-            _options_so_far(context).node_context().files.names(active=context.info_name == "stop")
-        )
+        ctx = _options_so_far(context).node_context()
+        names = job_store.names(ctx, active=context.info_name == "stop")
         return sorted(name for name in names if name.startswith(start))
     return []
 

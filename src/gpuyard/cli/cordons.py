@@ -11,7 +11,6 @@ from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.text import printable, valid_unicode
 from gpuyard.node.context import NodeContext
-from gpuyard.node.usage import title
 from gpuyard.placement.resolve import find
 from gpuyard.system.procfs import user_name
 
@@ -36,7 +35,7 @@ def cordon(options: Options, cards: Sequence[str], reason: str) -> None:
     _change(ctx, {each: Cordon(card_id=each, by=by, reason=reason) for each in ids})
     for entry in ctx.ledger.read().bookings():
         if labels := {x.device_label: None for x in entry.grants or () if x.card_id in ids}:
-            say(f"{title(entry)} runs on, on GPU {','.join(labels)}")
+            say(f"{entry.title} runs on, on GPU {','.join(labels)}")
 
 
 @click.command()

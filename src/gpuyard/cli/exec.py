@@ -10,9 +10,9 @@ from datetime import UTC, datetime, timedelta
 import click
 
 from gpuyard.cli.common import Options, name_argument, place_options, print_json, say
+from gpuyard.executors.commands import Command, checked_words
 from gpuyard.model.errors import GpuyardError, InvalidInput, quote
 from gpuyard.yard.job import execute
-from gpuyard.yard.reaching import Command, checked_words
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])"
@@ -40,6 +40,12 @@ def _moment(text: str) -> datetime:
 @click.option("-n", "--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option("--since", metavar="10m|TIME", help="Only a container's lines since then.")
 @click.option("-t", "--timestamps", is_flag=True, help="Put the time before a container's lines.")
+@click.option(
+    "-p",
+    "--previous",
+    count=True,
+    help="The attempt before this one. Repeat it to go further back.",
+)
 @_container_option
 @place_options
 @click.pass_obj
@@ -50,19 +56,25 @@ def logs(
     tail: int | None,
     since: str | None,
     timestamps: bool,
+    previous: int,
     container: str | None,
 ) -> None:
     """Print the output of a container or of a detached job."""
     moment = None if since is None else _moment(since)
     job, is_empty = options.job(name), True
     for chunk in job.logs(
-        follow=follow, tail=tail, since=moment, timestamps=timestamps, container=container
+        follow=follow,
+        tail=tail,
+        since=moment,
+        timestamps=timestamps,
+        container=container,
+        previous=previous,
     ):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
         is_empty = False
     with suppress(GpuyardError):
-        if is_empty and not follow and job.status().state == "queued":
+        if is_empty and not (follow or previous) and job.status().state == "queued":
             say(f"{job.name} is queued, and has no output yet", "With --follow, this waits for it.")
 
 

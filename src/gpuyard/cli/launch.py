@@ -2,12 +2,13 @@
 
 import os
 import sys
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
 
-from gpuyard.backends.host.submission import Submission, prepare, with_digest
+from gpuyard.backends.interface import ClusterPlacement, Report, RunOptions, Submission
 from gpuyard.cli.common import (
     Command,
     Options,
@@ -21,20 +22,17 @@ from gpuyard.cli.common import (
 )
 from gpuyard.cli.docker_flags import with_positional_image
 from gpuyard.cli.run_flags import naming_flags, pairs, workload_of
-from gpuyard.executors.process.plan import Caller
-from gpuyard.model.containers import PULL_POLICIES, ImageChoice
+from gpuyard.executors.interface import Streams
+from gpuyard.model.containers import PULL_POLICIES, Progress
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.requests import ISOLATION_CHOICES
 from gpuyard.model.workloads import KUBERNETES
-from gpuyard.node.context import NodeContext
-from gpuyard.node.shares import unexpected_notes
-from gpuyard.placement.refusal import Refusal
 from gpuyard.placement.resolve import POLICIES
-from gpuyard.yard.lookup import Placing, for_cluster
+from gpuyard.yard import submit
 
 if TYPE_CHECKING:
-    from gpuyard.backends.kubernetes.submission import Launch
+    from gpuyard.cli.pull_progress import PullProgress
     from gpuyard.inputs.nodes import Node
     from gpuyard.inputs.workload_file import Reading
 
@@ -155,6 +153,7 @@ class _Suggestions(click.Choice[str]):
 )
 @click.option("--env-file", multiple=True, metavar="FILE", help="The same, from a .env file.")
 @click.option("-w", "--workdir", type=click.Path(), metavar="FOLDER", help="Run in this folder.")
+@click.option("--output", type=click.Path(), metavar="FILE", help="Add its output to this file.")
 @click.option("--rm", "remove", is_flag=True, help="Forget the workload when it ends.")
 @click.option("--grace", type=float, metavar="SECONDS", help="Time from SIGTERM to SIGKILL.")
 @click.option("--ulimit", multiple=True, metavar="NAME=SOFT[:HARD]", help="A resource limit.")
@@ -210,37 +209,14 @@ def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags
 
     with naming_flags(flags):
         workload = workload_of(flags, look)
-        ctx, caller = options.reconciled_context(), _caller()
-        streams = {"stdin": flags["interactive"], "tty": flags["tty"]}
-        if launch := for_cluster(
-            ctx, workload, caller.env, options.on, _placing(flags), from_file=False, **streams
-        ):
-            if detach and (flags["remove"] or flags["interactive"]):
-                raise InvalidField(
-                    "detach", "in a cluster, --rm and -i need the foreground", "Leave one out."
-                )
-            return _in_cluster(
-                ctx, launch, detach, no_wait, dry_run, remove=flags["remove"], **streams
-            )
-        submission = prepare(
-            ctx,
-            workload,
-            caller,
-            detached=detach,
-            remove=flags["remove"],
-            on=options.on,
-            **streams,
+        streams = Streams(
+            detached=detach, stdin=flags["interactive"], tty=flags["tty"], output=flags["output"]
         )
-    if dry_run:
-        return _print_plan(ctx, submission, no_wait=no_wait, replacing=False)
-    if submission.record.backend != "local":
-        from gpuyard.backends.host.replace import fetch_images
-        from gpuyard.cli.pull_progress import PullProgress
-
-        with PullProgress() as report:
-            submission = fetch_images(ctx, submission, no_wait=no_wait, report=report)
-    with naming_flags(flags):
-        return _start(ctx, submission, no_wait=no_wait)
+        how = replace(
+            _run_options(options, flags, streams, no_wait), remove_when_ended=flags["remove"]
+        )
+        submission = submit.plan(options.node_context(), workload, how)
+        return _print_plan(submission) if dry_run else _start(submission, detach)
 
 
 @click.command()
@@ -263,10 +239,7 @@ def apply(
     If it is already queued or running, nothing changes. A changed file replaces it.
     A plan of gpustack-runtime is read too.
     """
-    from gpuyard.backends.host.replace import making_way
-    from gpuyard.cli.pull_progress import PullProgress
     from gpuyard.inputs.workload_file import opened_workload
-    from gpuyard.yard.job import Job
 
     def as_plan(root: "Node") -> "Reading | None":
         from gpuyard.compat.gpustack.deployer.files import plan_in
@@ -277,73 +250,44 @@ def apply(
         if options.namespace and workload.namespace not in (None, options.namespace):
             problem = f"is {workload.namespace}, but --namespace is {options.namespace}"
             raise InvalidField("namespace", problem, "Keep one of the two.")
-        ctx, caller = options.reconciled_context(), _caller()
-        if launch := for_cluster(
-            ctx, workload, caller.env, options.on, _placing(flags), from_file=True
-        ):
-            return _in_cluster(ctx, launch, detach, no_wait, dry_run)
-        submission = with_digest(prepare(ctx, workload, caller, detached=detach, on=options.on))
-    if dry_run:
-        return _print_plan(ctx, submission, no_wait=no_wait, replacing=True)
-    with (
-        PullProgress() as report,
-        making_way(ctx, submission, no_wait=no_wait, report=report, tell=say) as due,
-    ):
-        if due:
-            return _start(ctx, due, no_wait=no_wait)
-    if detach:
-        click.echo(submission.record.entry.name)
-        return 0
-    return exit_status_of(Job(ctx, submission.record.entry.name), None)
+        how = replace(
+            _run_options(options, flags, Streams(detached=detach), no_wait), is_applied=True
+        )
+        submission = submit.plan(options.node_context(), workload, how)
+    return _print_plan(submission) if dry_run else _start(submission, detach)
 
 
-def _placing(flags: dict[str, Any]) -> Placing:
-    return Placing(
-        flags["node"], flags["queue"], pairs(flags["node_selector"], "node_selector") or None
+def _run_options(
+    options: Options, flags: dict[str, Any], streams: Streams, no_wait: bool
+) -> RunOptions:
+    selector = pairs(flags["node_selector"], "node_selector") or None
+    return RunOptions(
+        env=_shells_env(),
+        on=options.on,
+        streams=streams,
+        no_wait=no_wait,
+        placement=ClusterPlacement(flags["node"], flags["queue"], selector),
     )
 
 
-def _in_cluster(
-    ctx: NodeContext,
-    launch: "Launch",
-    detach: bool,
-    no_wait: bool,
-    dry_run: bool,
-    *,
-    remove: bool = False,
-    stdin: bool = False,
-    tty: bool = False,
-) -> int:
-    _tell_of(launch.images)
-    if dry_run:
-        return _print_manifests(launch.manifests)
-    job, is_new = launch.start(ctx, no_wait=no_wait, tell=say)
-    if detach:
-        click.echo(job.name)
-        return 0
-    if not is_new:
-        return exit_status_of(job, None)
-    from gpuyard.backends.kubernetes import attach
-
-    return attach.run(job, stdin=stdin, tty=tty, remove=remove, tell=say)
-
-
-def _caller() -> Caller:
-    """With the environment that the shell gave us: under the C locale Python edits its own."""
+def _shells_env() -> dict[str, str]:
+    """Return the environment that the shell gave us: under the C locale Python edits its own."""
     with open("/proc/self/environ", "rb") as file:
         pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
         env = {name: value for name, equals, value in pairs if equals and name in os.environ}
     # glibc cuts this one apart in place, and gives the program a whole copy.
     if "GLIBC_TUNABLES" in env:
         env["GLIBC_TUNABLES"] = os.environ["GLIBC_TUNABLES"]
-    return Caller.current(env)
+    return env
 
 
-def _print_plan(ctx: NodeContext, submission: Submission, *, no_wait: bool, replacing: bool) -> int:
-    from gpuyard.backends.host.dry_run import dry_run
+def _print_plan(submission: Submission) -> int:
     from gpuyard.model.secrets import masked
 
-    plan = dry_run(ctx, submission, no_wait=no_wait, replacing=replacing)
+    plan = submission.preview()
+    if plan.manifests:
+        _Terminal().images(plan.images)
+        return _print_manifests(list(plan.manifests))
     hidden = {field: masked(getattr(plan, field)) for field in _USERS_PLAN_FIELDS}
     print_json(replace(plan, **hidden))
     return 0
@@ -366,41 +310,42 @@ def _print_manifests(manifests: list[dict[str, Any]]) -> int:
     return 0
 
 
-def _tell_of(images: tuple[ImageChoice, ...]) -> None:
-    for choice in images:
-        if choice.image != choice.asked:
-            say(f"{choice.container} runs {choice.image}: {choice.reason}")
-        for warning in choice.warnings:
-            say(warning)
+class _Terminal(Report):
+    """Says on stderr what there is to know of a start."""
 
+    _progress: "PullProgress | None" = None
 
-def _start(ctx: NodeContext, submission: Submission, *, no_wait: bool) -> int:
-    entry = submission.record.entry
-    if ctx.settings.simulate:
-        say(f"simulated host {os.path.basename(ctx.settings.simulate)}; no real GPU is used")
-    _tell_of(submission.images)
+    def note(self, message: str) -> None:
+        say(message)
 
-    def announce(refusal: Refusal) -> None:
-        why = refusal.describe()
+    warning = note
+
+    def pulling(self, progress: Progress) -> None:
+        from gpuyard.cli.pull_progress import PullProgress
+
+        self._progress = self._progress or PullProgress()
+        self._progress(progress)
+
+    def waiting(self, name: str, request: str, why: str) -> None:
         if len(why) > _LONGEST_REASON and "; " in why:
-            why = f"{why.partition('; ')[0]}; `gpuyard get {entry.name}` has the rest"
-        say(f"{entry.name} waits for {refusal.request.describe()} ({why})")
+            why = f"{why.partition('; ')[0]}; `gpuyard get {name}` has the rest"
+        say(f"{name} waits for {request} ({why})")
 
-    if submission.record.detached:
-        from gpuyard.backends.host import launch
+    def close(self) -> None:
+        if self._progress:
+            self._progress.clear()
 
-        if refusal := launch.submit(ctx, submission, no_wait=no_wait):
-            announce(refusal)
-        elif not all(request.whole for request in entry.requests):
-            started = ctx.files.workload(entry.name).load()
-            for note in unexpected_notes((started and started.entry.grants) or ()):
-                say(f"its share is booked but not enforced: {note}")
-        click.echo(entry.name)
+
+def _start(submission: Submission, detach: bool) -> int:
+    with closing(_Terminal()) as report:
+        wait_status = submit.start(submission, report)
+    if detach:
+        click.echo(submission.name)
         return 0
-    from gpuyard.backends.host import foreground
+    if wait_status is None:  # It was running already.
+        from gpuyard.yard.job import Job
 
-    wait_status = attach.run(ctx, submission, no_wait=no_wait, on_queued=announce, tell=say)
+        return exit_status_of(Job(submission.handle()), None)
     if os.WIFSIGNALED(wait_status):
         die_by_signal(os.WTERMSIG(wait_status))
-    # Nothing is left to flush, and the shell is waiting.
-    os._exit(os.WEXITSTATUS(wait_status))
+    return os.WEXITSTATUS(wait_status)

@@ -9,7 +9,7 @@ from gpuyard.cli.common import say
 from gpuyard.model.units import format_bytes
 
 if TYPE_CHECKING:
-    from gpuyard.executors.engine.images import Progress
+    from gpuyard.model.containers import Progress
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 5
 _BAR_COLUMNS = 30
@@ -28,7 +28,7 @@ class PullProgress(AbstractContextManager["PullProgress"]):
             _TERMINAL_SECONDS if is_terminal else _LOG_SECONDS
         )
         if progress.finished or progress.image != self._image:
-            self._clear()
+            self.clear()
             say(f"{'pulled' if progress.finished else 'pulling'} {progress.image}")
         elif is_due and progress.total_bytes:
             part = min(progress.done_bytes / progress.total_bytes, 1)
@@ -43,10 +43,10 @@ class PullProgress(AbstractContextManager["PullProgress"]):
             return
         self._image, self._shown_at = progress.image, time.monotonic()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         if self._has_bar:
             self._has_bar = False
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
     def __exit__(self, *failure: object) -> None:
-        self._clear()
+        self.clear()

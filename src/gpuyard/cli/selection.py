@@ -32,7 +32,7 @@ def chosen(
     targets = named(ctx, names, on)
     if labels or ended:
         keys = {each.key for each in targets}
-        found = selected(ctx, on, parse_selector(labels), only_ended=ended, tell=say)
+        found = selected(ctx, on, parse_selector(labels), only_ended=ended, warn=say)
         targets += [each for each in found if each.key not in keys]
     return targets
 

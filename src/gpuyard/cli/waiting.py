@@ -8,7 +8,6 @@ import click
 from gpuyard.cli.common import SECONDS, Options, exit_status_of, place_options, say
 from gpuyard.cli.selection import chosen, label_option, names_argument, nothing_has
 from gpuyard.model.errors import GpuyardError, InvalidInput, NotFound, WaitTimeout
-from gpuyard.node.context import NodeContext
 from gpuyard.yard.job import Job
 from gpuyard.yard.lookup import Target, named
 
@@ -41,10 +40,10 @@ def wait(
         return _wait_for(options.job(names[0]), goal, timeout)
     ctx = options.context_for_own_files()
     for target in named(ctx, names, options.on):
-        target.open(ctx).status()  # A misspelt name must not take hours to show.
+        target.open().status()  # A misspelt name must not take hours to show.
     if not (targets := chosen(ctx, options.on, names, labels)):
         raise NotFound(*nothing_has(labels))
-    return _wait_for_all(ctx, targets, goal, timeout)
+    return _wait_for_all(targets, goal, timeout)
 
 
 def _wait_for(job: Job, goal: str, timeout_seconds: float | None) -> int:
@@ -60,14 +59,12 @@ def _wait_for(job: Job, goal: str, timeout_seconds: float | None) -> int:
     return status.exit_code
 
 
-def _wait_for_all(
-    ctx: NodeContext, targets: Sequence[Target], goal: str, timeout_seconds: float | None
-) -> int:
+def _wait_for_all(targets: Sequence[Target], goal: str, timeout_seconds: float | None) -> int:
     began, first_failure = time.monotonic(), 0
     for target in targets:
         left_seconds = timeout_seconds and max(timeout_seconds - (time.monotonic() - began), 0)
         try:
-            status = _wait_for(target.open(ctx), goal, left_seconds)
+            status = _wait_for(target.open(), goal, left_seconds)
             if status and goal == "exit":
                 say(f"{target.key} ended with status {status}")
         except WaitTimeout:

@@ -9,7 +9,7 @@ from gpuyard.cli.hardware_tables import SIMULATED_NOTE
 from gpuyard.cli.tables import UNKNOWN, print_notes, print_table
 from gpuyard.ledger.hours import Hours
 from gpuyard.model.requests import Grant
-from gpuyard.model.statuses import EVICTED, ContainerStatus, Status
+from gpuyard.model.statuses import EVICTIONS, ContainerStatus, Status
 from gpuyard.model.units import format_bytes, format_duration
 from gpuyard.model.usage import GrantUsage
 
@@ -80,7 +80,9 @@ def detail(status: Status) -> str:
         return f"{place}for {status.request}"
     if status.state in ("starting", "running", "unhealthy") and status.message:
         return _first_sentence(status.message)
-    if status.state == "failed" and (status.message.startswith(EVICTED) or not status.started_at):
+    if status.state == "failed" and (
+        status.reason in (*EVICTIONS, "shutdown") or not status.started_at
+    ):
         return _first_sentence(status.message)
     images = [each.image.rpartition("/")[2] for each in status.containers if each.role == "main"]
     ports = [f"{port.host_port}->{port.container_port}" for port in status.ports]
@@ -145,9 +147,11 @@ def status_rows(status: Status) -> list[tuple[str, str]]:
     rows = [
         ("Name", status.full_name),
         ("State", status.state),
+        ("Reason", status.reason),
         ("Message", first),
         *(("", reason) for reason in further),
         ("Exit code", status.exit_code),
+        ("Attempt", status.attempt if status.attempt > 1 else None),
         ("Queue position", status.queue_position),
         ("Owner", status.owner),
         ("Backend", status.backend),

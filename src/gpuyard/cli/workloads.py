@@ -5,9 +5,8 @@ from datetime import datetime
 
 import click
 
-from gpuyard.backends.host import status
+from gpuyard.backends.host import garbage, job_store
 from gpuyard.backends.host.pruning import prune
-from gpuyard.backends.host.reconcile import sweep
 from gpuyard.cli.common import (
     SECONDS,
     Options,
@@ -22,7 +21,7 @@ from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.names import parse_selector
 from gpuyard.node.context import NodeContext
 from gpuyard.yard.job import Job
-from gpuyard.yard.lookup import Target, find_job, for_each, list_everywhere
+from gpuyard.yard.lookup import Target, find_job, for_each, list_everywhere, select
 
 
 @click.command()
@@ -70,11 +69,11 @@ def ps(
         return print_hours(hours, simulated=simulated)
     if include_ended:
         prune(ctx, at_once=True)
-        sweep(ctx)
+        garbage.collect(ctx)
     found = list_everywhere(
-        ctx, options.on, options.namespace, include_ended=include_ended, tell=say
+        ctx, options.on, options.namespace, include_ended=include_ended, warn=say
     )
-    found = status.select(found, options.namespace, parse_selector(labels))
+    found = select(found, options.namespace, parse_selector(labels))
     if output_format == "json":
         return print_json(found)
     from gpuyard.cli.workload_tables import print_statuses
@@ -154,9 +153,9 @@ def rm(
     targets = chosen(ctx, options.on, names, labels, ended=ended)
     if not targets and not ended:
         say(*nothing_has(labels))
-    before = set(ctx.files.debris())
+    before = set(job_store.garbage(ctx))
     status = _for_each(ctx, targets, lambda job: job.remove(force=force))
-    if set(ctx.files.debris()) - before:
+    if set(job_store.garbage(ctx)) - before:
         say(
             "the engine has not removed the containers, and their devices are no longer booked",
             "They may still run. They are removed as soon as it answers.",

@@ -4,11 +4,10 @@ import os
 import subprocess
 import sys
 
-from gpuyard.access.shares import NATIVE_FOLDER, with_libraries
+from gpuyard.access.shares import LOADER_SEPARATORS, NATIVE_FOLDER, with_libraries
 from gpuyard.doctor.findings import Finding, Findings, Host, Status
 from gpuyard.doctor.state import nearest_existing
 from gpuyard.hardware.vendors import Limiter
-from gpuyard.node.shares import LOADER_SEPARATORS
 
 _LOAD_SECONDS = 10
 _PRINT_MAPS = "import sys; sys.stdout.buffer.write(open('/proc/self/maps', 'rb').read())"

@@ -5,11 +5,12 @@ import stat
 
 from gpuyard.doctor.findings import Finding, Findings, Host, Status, some_of
 from gpuyard.inputs.settings import SHARED_FOLDER
-from gpuyard.ledger.folder import FULL_DISK_REMEDY, StateFolder
+from gpuyard.ledger.folder import StateFolder
 from gpuyard.ledger.store import count_entries
 from gpuyard.ledger.team import network_file_system
 from gpuyard.model.errors import StateError
 from gpuyard.model.units import format_bytes
+from gpuyard.system.failures import FULL_DISK_REMEDY
 
 _LEAST_FREE_BYTES = 1 << 20
 # What every member writes to.

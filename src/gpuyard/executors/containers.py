@@ -16,17 +16,6 @@ from gpuyard.model.workloads import Workload, changed_fields
 SCRIPT_PATH = f"{OWN_FOLDER}/script"
 
 
-def registry_of(image: str) -> str | None:
-    first, slash, _ = image.partition("/")
-    return first if slash and ("." in first or ":" in first or first == "localhost") else None
-
-
-def full_name(image: str, default_registry: str | None) -> str:
-    if default_registry and registry_of(image) is None:
-        return f"{default_registry.rstrip('/')}/{image}"
-    return image
-
-
 def other_runtime(workload: Workload) -> str | None:
     """Return the runtime that it names, unless that is a GPU vendor's.
 

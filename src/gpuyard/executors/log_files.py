@@ -1,76 +1,101 @@
-"""A detached workload writes straight to its log, so no helper's death can lose output."""
+"""The logs in a job's folder, one for each attempt. native/parent/log.h describes their form."""
 
 import os
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
-from gpuyard.backends.host.job_store import LOG, WorkloadFiles
-from gpuyard.backends.host.records import Record
-from gpuyard.model.units import MIB
-from gpuyard.system import libc
+from gpuyard.executors.folder import JobFolder
+from gpuyard.model.units import format_bytes
+from gpuyard.system.sysfs import list_names
 
-_RESERVE_BYTES = 16 * MIB
+KEPT_ATTEMPTS = 10
+IDLE_SECONDS = 0.1
 _CHUNK_BYTES = 1 << 16
-_CHECK_SECONDS = 0.1
+_FILE_NAME = re.compile(r"output(?:-([0-9]+))?\.log(?:\.([0-9]+))?")
 
 
-def open_log(files: WorkloadFiles) -> int:
-    fd = os.open(f"{files.path}/{LOG}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    reserve_space(fd)
-    return fd
+def name_of(attempt: int) -> str:
+    return "output.log" if attempt == 1 else f"output-{attempt}.log"
 
 
-def reserve_space(fd: int) -> None:
-    """Keep room ahead of the workload, so that it can go on printing when the disk fills."""
-    with suppress(OSError):
-        disk = os.fstatvfs(fd)
-        reserve_bytes = min(_RESERVE_BYTES, disk.f_bavail * disk.f_frsize // 32)
-        libc.preallocate(fd, os.fstat(fd).st_size, reserve_bytes)
+def files_in(folder: JobFolder) -> dict[str, tuple[int, int]]:
+    """Return each log file's attempt and the offset at which it begins, by its name."""
+    found = filter(None, map(_FILE_NAME.fullmatch, list_names(folder.path)))
+    return {match[0]: (int(match[1] or 1), int(match[2] or 0)) for match in found}
 
 
-def return_space(fd: int) -> None:
-    with suppress(OSError):
-        os.ftruncate(fd, os.fstat(fd).st_size)
+def latest_attempt(folder: JobFolder) -> int:
+    """Return the last attempt that has a log, or 0."""
+    return max((attempt for attempt, _ in files_in(folder).values()), default=0)
+
+
+def drop_oldest(folder: JobFolder, attempt: int) -> None:
+    """Make room for this attempt's log, so that a crash loop does not fill the disk."""
+    for name, (own_attempt, _) in files_in(folder).items():
+        if own_attempt <= attempt - KEPT_ATTEMPTS:
+            folder.drop(name)
+
+
+def save(folder: JobFolder, attempt: int, chunks: Iterable[bytes]) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    with open(os.open(f"{folder.path}/{name_of(attempt)}", flags, 0o600), "wb") as file:
+        file.writelines(chunks)
 
 
 def read(
-    files: WorkloadFiles, latest: Callable[[], Record | None], *, follow: bool, tail: int | None
+    folder: JobFolder, attempt: int, tail: int | None, may_grow: Callable[[], bool]
 ) -> Iterator[bytes]:
-    """An empty chunk comes whenever nothing else has for a moment."""
-    while follow and (record := latest()) and record.state == "queued":
-        yield _idle()
-    with suppress(FileNotFoundError), open(f"{files.path}/{LOG}", "rb", buffering=0) as log:
-        if tail is not None:
-            log.seek(_start_of_last_lines(log, tail))
-        while True:
-            record = latest() if follow else None
-            while chunk := log.read(_CHUNK_BYTES):
+    """Yield an attempt's log until it cannot grow, and b"" whenever nothing has come for a moment."""
+    offset = 0 if tail is None else _start_of_last_lines(folder, attempt, tail)
+    ends_line = True
+    while True:
+        is_last = not may_grow()
+        for start, file in _segments(folder, attempt):
+            if start > offset:
+                dropped = f"[gpuyard: {format_bytes(start - offset)} of output were dropped here]\n"
+                yield (b"" if ends_line else b"\n") + dropped.encode()
+                offset, ends_line = start, True
+            file.seek(offset - start)
+            while chunk := file.read(_CHUNK_BYTES):
+                offset, ends_line = offset + len(chunk), chunk.endswith(b"\n")
                 yield chunk
-            if record is None or record.ended:
-                return
-            yield _idle()
+        if is_last:
+            return
+        time.sleep(IDLE_SECONDS)
+        yield b""
 
 
-def _idle() -> bytes:
-    time.sleep(_CHECK_SECONDS)
-    return b""
+def _segments(
+    folder: JobFolder, attempt: int, *, newest_first: bool = False
+) -> Iterator[tuple[int, BinaryIO]]:
+    found = [(start, name) for name, (own, start) in files_in(folder).items() if own == attempt]
+    for start, name in sorted(found, reverse=newest_first):
+        path = f"{folder.path}/{name}"
+        # It may just have been dropped. A link to the user's own file may lead to a device.
+        if os.path.isfile(path):
+            with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+                yield start, file
 
 
-def _start_of_last_lines(log: BinaryIO, lines: int) -> int:
-    size = log.seek(0, os.SEEK_END)
-    if lines == 0:
-        return size
-    end = size - 1  # A final newline ends the last line and starts none.
-    while end > 0:
-        start = max(end - _CHUNK_BYTES, 0)
-        log.seek(start)
-        chunk = log.read(end - start)
-        at = len(chunk)
-        while (at := chunk.rfind(b"\n", 0, at)) >= 0:
-            lines -= 1
-            if lines == 0:
-                return start + at + 1
-        end = start
+def _start_of_last_lines(folder: JobFolder, attempt: int, lines: int) -> int:
+    is_at_end = True
+    for start, file in _segments(folder, attempt, newest_first=True):
+        end = file.seek(0, os.SEEK_END)
+        if lines == 0:
+            return start + end
+        if is_at_end and end:  # A final newline ends the last line and starts none.
+            end, is_at_end = end - 1, False
+        while end > 0:
+            chunk_start = max(end - _CHUNK_BYTES, 0)
+            file.seek(chunk_start)
+            chunk = file.read(end - chunk_start)
+            at = len(chunk)
+            while (at := chunk.rfind(b"\n", 0, at)) >= 0:
+                lines -= 1
+                if lines == 0:
+                    return start + chunk_start + at + 1
+            end = chunk_start
     return 0

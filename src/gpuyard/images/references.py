@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.executors.containers import registry_of
+from gpuyard.images.names import registry_of
 from gpuyard.model.errors import InvalidInput, quote
 
 DOCKER_HUB = "docker.io"

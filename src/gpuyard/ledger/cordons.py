@@ -13,9 +13,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.inputs.rules import is_administrator
-from gpuyard.ledger.folder import StateFolder, read_sealed, state_errors, write_sealed
+from gpuyard.ledger.folder import StateFolder, read_sealed, write_sealed
 from gpuyard.model.devices import CORDONED, Device, Inventory
 from gpuyard.model.errors import GpuyardError
+from gpuyard.system.failures import state_errors
 from gpuyard.system.sysfs import list_names
 
 CORDON_VERSION = 1

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from gpuyard.model.requests import Grant, Request
-from gpuyard.system.procfs import ProcessId
+from gpuyard.system.procfs import ProcessId, user_name
 
 # Becomes a file name, so it is checked whenever it is read.
 Token = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,64}\Z")]
@@ -21,6 +21,8 @@ class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The process that answers for the entry: a waiting command, a keeper or a lease's owner.
     steward: ProcessId | None = None
     main: ProcessId | None = None
+    # gpuyard's own processes above `main`.
+    parents: tuple[ProcessId, ...] = ()
     # The socket of the engine that runs its containers, and their ids.
     engine: str | None = None
     containers: tuple[Token, ...] = ()
@@ -31,7 +33,7 @@ class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def processes(self) -> list[ProcessId]:
-        return [process for process in (self.steward, self.main) if process]
+        return [process for process in (self.steward, self.main, *self.parents) if process]
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -54,7 +56,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grants: tuple[Grant, ...] | None = None
     granted_at: EpochSeconds | None = None
     # Keeps a workload's devices while it is replaced, whenever no other entry has its name.
-    is_placeholder: bool = False
+    is_placeholder: bool = field(default=False, name="stands_in")
     # By device id: memory of unseen outside programs when it was booked.
     unseen_bytes: dict[str, int] = {}
     time_limit_seconds: float | None = None
@@ -64,6 +66,10 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def gpus(self) -> float:
         return len({x.card_id for x in self.grants or ()}) if self.weight is None else self.weight
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({user_name(self.owner_uid)})"
 
     @property
     def waiting(self) -> bool:

@@ -1,36 +1,19 @@
 """The state folder, and files in it that every member of a team can use."""
 
-import errno
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from gpuyard.inputs.settings import Settings
-from gpuyard.model.errors import GpuyardError, StateError, StateHindered
+from gpuyard.model.errors import StateError
 
 # Mounted in containers, whose users can be anyone. The folders above it keep others out.
 NEIGHBOURS = "ledger/neighbours"
 READABLE = 0o055
 DRAFT_PREFIX = ".new-"
 _MOST_SEALED_BYTES = 4096
-FULL_DISK_REMEDY = "Free some space there and try again. Running workloads are not affected."
-
-
-@contextmanager
-def state_errors(path: str) -> Iterator[None]:
-    try:
-        yield
-    except GpuyardError:
-        raise
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise StateHindered(f"the disk that holds {path} is full", FULL_DISK_REMEDY) from None
-        remedy = "Check that folder, or name another with GPUYARD_HOME."
-        if isinstance(error, PermissionError):
-            remedy = "Ask to join the group that owns it, then log in again; see `gpuyard setup`."
-        raise StateError(f"cannot use {path}: {error.strerror or error}", remedy) from None
 
 
 class StateFolder:

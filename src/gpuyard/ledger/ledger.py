@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from gpuyard.ledger import hours
 from gpuyard.ledger.claims import ClaimClash, Claims, claim_key
 from gpuyard.ledger.entries import Entry
-from gpuyard.ledger.folder import DRAFT_PREFIX, StateFolder, state_errors
+from gpuyard.ledger.folder import DRAFT_PREFIX, StateFolder
 from gpuyard.ledger.lifelines import GIVEN_UP, Lifeline, Lifelines
 from gpuyard.ledger.liveness import Verdict, judge
 from gpuyard.ledger.store import Table, open_table
 from gpuyard.model.errors import StateError
+from gpuyard.system.failures import state_errors
 
-SUPERVISOR_LIFELINE_PREFIX = "supervisor-"
 _BACKUP = ".json"
 # A draft this old is of a process that was killed.
 _DRAFT_SECONDS = 60
@@ -30,13 +30,15 @@ class View:
     def __init__(self, stored: Iterable[Entry], lifelines: Lifelines, claims: Claims) -> None:
         self._lifelines, self._claims = lifelines, claims
         # One supervisor's lifeline can stand for a thousand entries.
-        self._is_held = cache(lifelines.is_held)
+        self.is_held, self._is_stuck = cache(lifelines.is_held), cache(lifelines.is_stuck)
         self.entries: dict[str, Entry] = {}
         self.verdicts: dict[str, Verdict] = {}
         self.dead = [entry for entry in stored if not self._admit(entry)]
 
     def _admit(self, entry: Entry) -> bool:
-        verdict = judge(entry, self._is_held(entry.holder.lifeline))
+        verdict = judge(entry, self.is_held(entry.holder.lifeline))
+        if entry.waiting and verdict.state == "held" and self._is_stuck(entry.holder.lifeline):
+            verdict = Verdict("away")
         if verdict.state in ("alive", "unknown") and self._lifelines.is_given_up(entry.id):
             return False
         if verdict.state != "dead":
@@ -123,7 +125,7 @@ class Transaction(View):
                     self.changed = True
                 else:
                     _remove(f"{folder}/{name}")
-        # Lifelines are made inside transactions, except a supervisor's, so none is half made.
+        # Lifelines are made inside transactions, so none is half made.
         in_use = {entry.holder.lifeline for entry in self.entries.values()}
         # Until its entry's removal is committed.
         in_use |= {entry.id + GIVEN_UP for entry in self.dead}
@@ -135,7 +137,7 @@ class Transaction(View):
             with suppress(OSError):
                 made_at = os.lstat(f"{self._lifelines.path}/{name}").st_mtime
                 return time.time() - made_at > _DRAFT_SECONDS
-        if "." in name or name.startswith(SUPERVISOR_LIFELINE_PREFIX):
+        if "." in name:
             return name.endswith(GIVEN_UP)
         return self._lifelines.is_held(name) is False
 

@@ -6,14 +6,21 @@ gone. That works between users and PID namespaces, and needs no polling.
 """
 
 import errno
+import fcntl
 import os
+import select
 import stat
-from collections.abc import Sequence
-from contextlib import suppress
+import termios
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from gpuyard.ledger.folder import StateFolder
+from gpuyard.system.sysfs import list_names
 
 GIVEN_UP = ".given-up"
+# A holder that has not read for this long after it was woken is stuck.
+STUCK_SECONDS = 5
 
 
 class Lifeline:
@@ -32,6 +39,12 @@ class Lifeline:
     def drain(self) -> None:
         with suppress(BlockingIOError):
             os.read(self.fd, 1 << 16)
+
+    def wait(self, seconds: float) -> None:
+        """Return when woken, or when the time is up."""
+        poller = select.poll()
+        poller.register(self.fd, select.POLLIN)
+        poller.poll(seconds * 1000)
 
     def close(self) -> None:
         if self.fd >= 0:
@@ -65,13 +78,9 @@ class Lifelines:
 
     def is_held(self, name: str) -> bool | None:
         """None where we may not ask."""
-        try:
-            fd = self.watch(name)
-        except PermissionError:
-            return None
-        if fd is not None:
-            os.close(fd)
-        return fd is not None
+        with suppress(PermissionError), self._opened(name) as fd:
+            return fd is not None
+        return None
 
     def give_up(self, name: str) -> None:
         """Say that its holder, who lives on, is done. A new name needs no room on the disk."""
@@ -81,11 +90,34 @@ class Lifelines:
     def is_given_up(self, name: str) -> bool:
         return os.path.lexists(f"{self.path}/{name}{GIVEN_UP}")
 
-    def wake(self, name: str) -> None:
-        # A full pipe will wake its holder anyway, and a closed one has nobody to wake.
-        with suppress(OSError):
-            if (fd := self.watch(name)) is not None:
-                try:
-                    os.write(fd, b"!")
-                finally:
-                    os.close(fd)
+    def named(self, prefix: str) -> list[str]:
+        return [name for name in list_names(self.path) if name.startswith(prefix)]
+
+    def wake(self, name: str) -> bool:
+        """Wake the holder. False if there is none."""
+        with suppress(OSError), self._opened(name) as fd:
+            # Not again, so that the pipe's time stays that of the first call that went unanswered.
+            if fd is not None and not _is_unread(fd):
+                os.write(fd, b"!")
+            return fd is not None
+        return False
+
+    def is_stuck(self, name: str) -> bool:
+        """Whether its holder was woken a while ago, and has still not answered."""
+        with suppress(OSError), self._opened(name) as fd:
+            if fd is not None and _is_unread(fd):
+                return abs(time.time() - os.fstat(fd).st_mtime) > STUCK_SECONDS
+        return False
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[int | None]:
+        fd = self.watch(name)
+        try:
+            yield fd
+        finally:
+            if fd is not None:
+                os.close(fd)
+
+
+def _is_unread(fd: int) -> bool:
+    return any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))

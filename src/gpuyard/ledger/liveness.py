@@ -47,7 +47,7 @@ def judge(entry: Entry, lifeline_is_held: bool | None) -> Verdict:
     # Programs close descriptors that they do not know, so a free lifeline proves nothing yet.
     states = {process.pid: process.liveness() for process in holder.processes}
     pids = [pid for pid, state in states.items() if state == "alive"]
-    pids = pids or [process.pid for process in procfs.strays(entry.id, holder.main)]
+    pids = pids or [process.pid for process in procfs.processes_of(entry.id, holder.main)]
     if pids:
         return Verdict("alive", tuple(pids))
     unproven = "unknown" in states.values() or (lifeline_is_held is None and not states)

@@ -17,9 +17,10 @@ from msgspec.structs import replace
 from gpuyard.hardware.partitioning import may_partition
 from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.entries import Token
-from gpuyard.ledger.folder import StateFolder, read_sealed, state_errors, write_sealed
+from gpuyard.ledger.folder import StateFolder, read_sealed, write_sealed
 from gpuyard.model.devices import Device, Instance, Inventory, Place, normalize_pci_address
 from gpuyard.model.errors import StateError
+from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import boot_id
 from gpuyard.system.sysfs import list_names
 

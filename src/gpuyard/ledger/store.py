@@ -9,9 +9,10 @@ from contextlib import closing, contextmanager
 import msgspec
 
 from gpuyard.ledger.entries import Entry
-from gpuyard.ledger.folder import FULL_DISK_REMEDY, StateFolder, state_errors
+from gpuyard.ledger.folder import StateFolder
 from gpuyard.ledger.hours import Row
 from gpuyard.model.errors import StateError, StateHindered
+from gpuyard.system.failures import FULL_DISK_REMEDY, state_errors
 from gpuyard.system.procfs import TERMINAL_STOPS
 
 # Each step brings a ledger from the version at its position to the next.

@@ -1,7 +1,7 @@
 """One program of a workload."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -32,6 +32,19 @@ CLUSTER_RESOURCE = (
 )
 _QUANTITY = r"[0-9]{1,19}(\.[0-9]{1,9})?([KMGTPE]i|[mkMGTPE])?"
 _ACCOUNT = r"\w[\w.-]{0,63}"
+
+
+class Progress(Struct, frozen=True):
+    """How far an image has been pulled."""
+
+    image: str
+    done_bytes: int = 0
+    # Grows as the engine learns of further layers.
+    total_bytes: int = 0
+    finished: bool = False
+
+
+OnProgress = Callable[[Progress], None]
 
 
 class ImageChoice(Struct, frozen=True, kw_only=True):

@@ -68,8 +68,12 @@ class StateError(GpuyardError):
     """The ledger or the owner's files cannot be read or written."""
 
 
-class StateHindered(StateError):
-    """For a cause that passes: a full disk, or a ledger that is locked."""
+class Hindered(GpuyardError):
+    """A failure whose cause may pass, so that a queued job is tried again."""
+
+
+class StateHindered(StateError, Hindered):
+    """The disk is full, the ledger is locked, or there are too few descriptors."""
 
 
 class EngineError(GpuyardError):
@@ -98,6 +102,10 @@ class CannotStart(GpuyardError):
     def __init__(self, cause: str, remedy: str = "", exit_code: int = 125) -> None:
         super().__init__(cause, remedy)
         self.exit_code = exit_code
+
+
+class StartHindered(CannotStart, Hindered):
+    """A start met a missing folder, or the host is short of processes or memory."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

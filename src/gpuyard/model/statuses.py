@@ -13,14 +13,31 @@ from gpuyard.model.usage import GrantUsage
 
 State = Literal["queued", "starting", "running", "unhealthy", "succeeded", "failed", "stopped"]
 ENDED_STATES = ("succeeded", "failed", "stopped")
-# How the message of a workload that passed its grant or its time limit begins.
-EVICTED = "stopped for being "
+# Why a workload is in its state, for programs. Its message says the same to people.
+Reason = Literal[
+    "",
+    "cannot_start",
+    "client_killed",
+    "crash_loop",
+    "error",
+    "lost",
+    "out_of_memory",
+    "outside_grant",
+    "over_share",
+    "postponed",
+    "requested",
+    "restarting",
+    "shutdown",
+    "time_limit",
+]
+# The reasons for which gpuyard itself stops a workload.
+EVICTIONS = ("time_limit", "over_share", "outside_grant")
+# After this many failures in a row, waiting for a workload to become ready is no use.
+CRASH_LOOP_FAILURES = 4
 # As timeout(1) gives.
 OVERDUE_EXIT_CODE = 124
-
-
-def overdue_message(time_limit_seconds: float) -> str:
-    return f"{EVICTED}over its time limit of {format_duration(time_limit_seconds)}"
+# For a workload that was ended before it was done, and exited with 0: the status of SIGTERM.
+CUT_SHORT_EXIT_CODE = 143
 
 
 class ContainerStatus(Struct, frozen=True, kw_only=True):
@@ -40,13 +57,50 @@ class ContainerStatus(Struct, frozen=True, kw_only=True):
     ended_at: datetime | None = None
 
 
+class Observation(Struct, frozen=True):
+    """A workload's state as whatever runs it sees it. None leaves a list as it last was."""
+
+    state: State
+    message: str = ""
+    exit_code: int | None = None
+    reason: Reason = ""
+    attempt: int = 1
+    was_ready: bool = False
+    containers: tuple[ContainerStatus, ...] | None = None
+    ports: tuple[Port, ...] | None = None
+    # Where the end is known to have come before it was seen.
+    ended_at: float | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED_STATES
+
+    def container(self, name: str) -> ContainerStatus:
+        return next(status for status in self.containers or () if status.name == name)
+
+
+STOPPED = Observation("stopped", "stopped on request", reason="requested")
+CLIENT_KILLED = Observation("failed", "its `gpuyard run` was killed", reason="client_killed")
+
+
+def evicted(reason: Reason, what: str, exit_code: int | None = None) -> Observation:
+    return Observation("failed", f"stopped for being {what}", exit_code, reason)
+
+
+def overdue(time_limit_seconds: float) -> Observation:
+    what = f"over its time limit of {format_duration(time_limit_seconds)}"
+    return evicted("time_limit", what, OVERDUE_EXIT_CODE)
+
+
 class Status(Struct, frozen=True, kw_only=True):
     """A workload now. Of another user's, only what the ledger holds is known."""
 
     name: str
     state: State
+    reason: Reason = ""
     message: str = ""
     exit_code: int | None = None
+    attempt: int = 1
     grants: tuple[Grant, ...] = ()
     # What it has used of them so far, and what to ask for next time. Only its owner has these.
     usage: tuple[GrantUsage, ...] = ()

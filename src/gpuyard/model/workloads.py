@@ -16,7 +16,6 @@ from gpuyard.model.units import parse_bytes, parse_duration
 WORKLOAD_FILE_VERSION = 1
 PRIORITY_LIMIT = 1_000_000
 KUBERNETES = "kubernetes"
-BACKENDS = ("local", "docker", "podman", KUBERNETES)
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -125,6 +124,10 @@ class Workload(Struct, frozen=True, kw_only=True):
         from gpuyard.model.secrets import masked
 
         return masked(_plain(self))
+
+    @property
+    def has_image(self) -> bool:
+        return any(container.image for _, container, _ in self.members())
 
     def digest(self, place: str) -> str:
         """Equal for workloads that mean the same, also in a release that has more fields."""

@@ -1,22 +1,28 @@
-"""What every part of the yard works with: settings, the ledger, the owner's files, the host."""
+"""What work on one host is done with: its settings, its ledger, the user's folder and its hardware."""
 
 import os
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host.job_store import OwnerFiles
+from gpuyard import executors
 from gpuyard.hardware.detection import read_host
 from gpuyard.hardware.vendors import vendors_of
 from gpuyard.inputs.rules import NO_RULES, Rules, read_rules
 from gpuyard.inputs.settings import SHARED_FOLDER, Settings
 from gpuyard.ledger.cordons import Cordons
 from gpuyard.ledger.folder import StateFolder
-from gpuyard.ledger.ledger import SUPERVISOR_LIFELINE_PREFIX, Ledger
+from gpuyard.ledger.ledger import Ledger
 from gpuyard.ledger.partition_records import PartitionRecords
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import StateError
 from gpuyard.model.names import DEFAULT_NAMESPACE, qualify
+from gpuyard.node.user_folder import UserFolder
+from gpuyard.system import session
+
+if TYPE_CHECKING:
+    from gpuyard.executors.interface import Executor
 
 
 class NodeContext:
@@ -34,7 +40,6 @@ class NodeContext:
         # Engines' addresses that count before those in the environment.
         self.engine_variables: dict[str, str] = {}
         self.uid = os.geteuid()
-        self.supervisor_lifeline = f"{SUPERVISOR_LIFELINE_PREFIX}{self.uid}"
         self.cordons = Cordons(self.folder)
         self._latest: Inventory | None = None
         self._rules: Rules | None = None
@@ -44,8 +49,19 @@ class NodeContext:
         return Ledger(self.folder)
 
     @cached_property
-    def files(self) -> OwnerFiles:
-        return OwnerFiles(self.folder)
+    def user_folder(self) -> UserFolder:
+        return UserFolder(self.folder)
+
+    @cached_property
+    def _session_key(self) -> str:
+        return session.key(self.settings.sysroot, self.settings.vendors, self.settings.mirror)
+
+    def helper_lifeline(self, role: str) -> str:
+        """Name the lifeline of this user's keeper or supervisor, in this session."""
+        return f"{role}-{self.uid}-{self._session_key}"
+
+    def executor(self, name: str) -> "Executor":
+        return executors.load(name, self.settings, self.engine_variables)
 
     @cached_property
     def marks(self) -> PartitionRecords:
@@ -65,7 +81,7 @@ class NodeContext:
         """From a name as a user gives it, which is in their namespace unless it names one."""
         return qualify(name, self.namespace)
 
-    def look(self) -> Inventory:
+    def inventory(self) -> Inventory:
         return self.cordons.shown_on(self.marks.shown_on(self._read_host))
 
     def _read_host(self) -> Inventory:

@@ -1,32 +1,28 @@
 """Shares from their booking to their end: planning their files, making them, and clearing them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from gpuyard.access.limits import Limits, device_limits, is_share
-from gpuyard.access.shares import NATIVE_FOLDER, Share, holder_of
+from gpuyard.access.shares import Share, holder_of
 from gpuyard.inputs.settings import ShareTerms
 from gpuyard.ledger.entries import Entry
-from gpuyard.ledger.folder import NEIGHBOURS, state_errors
+from gpuyard.ledger.folder import NEIGHBOURS
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import CannotStart, StateError
 from gpuyard.model.requests import Gpus, Grant
 from gpuyard.node.context import NodeContext
+from gpuyard.system.failures import state_errors
 from gpuyard.system.sysfs import list_names
 
-# The loader splits its variables at these, and expands what follows a dollar.
-LOADER_SEPARATORS = " :$"
-# For a workload that was stopped for its use, and then exited with 0: the status of SIGTERM.
-EVICTED_EXIT_CODE = 143
-NO_LIMITER = "gpuyard has no limiter for these devices"
 _NOT_ASKED = "it was started with isolation none"
 
 
 def _folder(ctx: NodeContext, holder: str) -> str:
-    return f"{ctx.files.shown_path}/shares/{holder}"
+    return f"{ctx.user_folder.shown_path}/shares/{holder}"
 
 
 def neighbours_folder(ctx: NodeContext) -> str:
@@ -64,21 +60,6 @@ def plan_share(
     )
 
 
-def host_obstacle(share: Share, separators: str) -> str:
-    """Why this host cannot give the limiter to any program, or nothing."""
-    if not share.limiters:
-        return NO_LIMITER
-    if not all(os.access(f"{NATIVE_FOLDER}/{each.library}", os.R_OK) for each in share.limiters):
-        return "this installation of gpuyard has no readable limiter"
-    if set(separators) & set(share.folder):
-        return f"the state folder's path has one of {separators!r}, which would split it"
-    owner_folder = os.path.dirname(os.path.dirname(share.folder))
-    with suppress(OSError):
-        if os.statvfs(owner_folder).f_flag & os.ST_NOEXEC:
-            return "the state folder is on a file system mounted noexec"
-    return ""
-
-
 def refuse_if_required(gpus: Gpus | None, obstacle: str | None) -> None:
     if gpus and gpus.isolation == "library" and obstacle:
         remedy = "Without isolation: library it runs, with its share booked but not enforced."
@@ -96,6 +77,13 @@ def with_isolation(
         else grant
         for grant in grants
     )
+
+
+def with_obstacles(grants: Sequence[Grant], obstacles: Mapping[str, str]) -> tuple[Grant, ...]:
+    """Give each share its isolation. `obstacles` lacks a container that was planned no limiter."""
+    for container in {grant.container for grant in grants}:
+        grants = with_isolation(grants, container, obstacles.get(container))
+    return tuple(grants)
 
 
 def unexpected_notes(grants: Sequence[Grant]) -> list[str]:
@@ -147,21 +135,19 @@ def _is_booked(ctx: NodeContext, holder: str) -> bool:
     return ctx.ledger.may_be_booked(holder.partition("_")[0])
 
 
-def sweep(ctx: NodeContext) -> None:
-    """Clear the caller's shares that have ended, however they did."""
+def sweep(ctx: NodeContext, unended_ids: Callable[[], Collection[str]] = tuple) -> None:
+    """Clear the caller's shares that have ended, however they did.
+
+    `unended_ids` gives the workloads that keep their limits even if the whole ledger was lost.
+    """
     ended = {name for name in list_names(_folder(ctx, "")) if not _is_booked(ctx, name)}
-    if not ended:
-        return
-    # A workload keeps its limits even if the whole ledger was lost.
-    for name in ctx.files.names(active=True):
-        with suppress(StateError):
-            if (record := ctx.files.workload(name).load()) and not record.ended:
-                ended = {each for each in ended if not each.startswith(record.entry.id)}
-    _clear(ctx, ended)
+    if ended:
+        kept = unended_ids()
+        _clear(ctx, [name for name in ended if name.partition("_")[0] not in kept])
 
 
 def discard(ctx: NodeContext, entry_id: str) -> None:
-    """The shares of a start that failed."""
+    """Clear the shares of one workload, of which nothing runs."""
     _clear(ctx, [name for name in list_names(_folder(ctx, "")) if name.startswith(entry_id)])
 
 

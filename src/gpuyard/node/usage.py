@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.hardware.vendors import VENDORS
@@ -13,7 +12,7 @@ from gpuyard.model.devices import Device, Process
 from gpuyard.model.requests import at_peak
 from gpuyard.model.units import GIB, MIB, format_bytes
 from gpuyard.node.owners import Owners
-from gpuyard.placement.host import IDLE, Host, Slot, Use
+from gpuyard.placement.host import IDLE, Host, Slot, Usage, Use
 from gpuyard.system import procfs
 
 # Up to this much is a context that nothing computes in, such as an idle MPS server's.
@@ -23,20 +22,6 @@ DRAWING_CONTEXT_BYTES = GIB
 _BUSY_PERCENT = 10
 # On a card in exclusive-process mode, it is the one process, and serves the workload's.
 _MPS_SERVER = "nvidia-cuda-mps"
-
-
-class Usage(Struct, frozen=True, kw_only=True):
-    uses: dict[str, Use] = {}
-    # The same once every booking has ended.
-    outside: dict[str, Use] = {}
-    unseen_bytes: dict[str, int] = {}
-    outside_pids: set[int] = set()
-    # By device id, the programs that are known to work there without a grant, described.
-    intruders: dict[str, list[str]] = {}
-
-
-def title(entry: Entry) -> str:
-    return f"{entry.name} ({procfs.user_name(entry.owner_uid)})"
 
 
 def is_small(process: Process) -> bool:
@@ -55,7 +40,7 @@ def observe(
     usage, owners = Usage(), owners or Owners()
     granted: dict[str, list[tuple[Entry, int]]] = {}
     for entry in bookings:
-        host.book(usage.uses, entry.grants or (), title(entry))
+        host.book(usage.uses, entry.grants or (), entry.title)
         sizes: Counter[str] = Counter()
         for grant in at_peak(entry.grants or ()):
             sizes[grant.device_id] += grant.memory_bytes or 0
@@ -138,12 +123,12 @@ def _observe_device(
         outside_holders=tuple(
             _describe(p) for p in (*ungranted, *strangers) if not ungranted.get(p)
         ),
-        strays=tuple(dict.fromkeys(title(entry) for entry in ungranted.values() if entry)),
+        strays=tuple(dict.fromkeys(entry.title for entry in ungranted.values() if entry)),
         outside_work=len(helpers) < len(ungranted) + len(strangers)
         or _is_more_than_a_desktop(slot, max(unseen_bytes - helper_bytes, 0)),
     )
     usage.intruders[device.id] = [
-        f"{title(entry)} outside its grant" if entry else f"{_describe(p)} outside gpuyard"
+        f"{entry.title} outside its grant" if entry else f"{_describe(p)} outside gpuyard"
         for p, entry in ungranted.items()
         if p not in helpers
     ]

@@ -83,6 +83,18 @@ IDLE = Use()
 Uses = Mapping[str, Use]
 
 
+class Usage(Struct, frozen=True, kw_only=True):
+    """What stands on every device of a host."""
+
+    uses: dict[str, Use] = {}
+    # The same once every booking has ended.
+    outside: dict[str, Use] = {}
+    unseen_bytes: dict[str, int] = {}
+    outside_pids: set[int] = set()
+    # By device id, the programs that are known to work there without a grant, described.
+    intruders: dict[str, list[str]] = {}
+
+
 class Host:
     def __init__(self, inventory: Inventory, sharing: Sharing = _PLAIN) -> None:
         self.inventory = inventory

@@ -14,9 +14,8 @@ from msgspec.structs import replace
 from gpuyard.inputs.rules import NO_RULES
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.requests import Grant, Request, Steps
-from gpuyard.node.usage import Usage, title
 from gpuyard.placement.allocator import place_together
-from gpuyard.placement.host import IDLE, Host, Use
+from gpuyard.placement.host import IDLE, Host, Usage, Use
 from gpuyard.placement.refusal import Refusal
 from gpuyard.queueing.quotas import Accounts, Placed
 
@@ -78,7 +77,7 @@ def schedule(
                 impatient.append(entry)
             continue
         result.admitted[entry.id] = placed
-        host.book(uses, placed, title(entry))
+        host.book(uses, placed, entry.title)
         accounts[uid].add(placed)
         result.passed[entry.id] = [
             waiter_id
@@ -126,4 +125,4 @@ def _keep_devices(host: Host, uses: dict[str, Use], usage: Usage, waiter: Entry)
 def _keep(uses: dict[str, Use], device_ids: Sequence[str], waiter: Entry) -> None:
     for device_id in device_ids:
         use = uses.get(device_id, IDLE)
-        uses[device_id] = replace(use, kept_for=use.kept_for or title(waiter))
+        uses[device_id] = replace(use, kept_for=use.kept_for or waiter.title)

@@ -1,9 +1,34 @@
-"""A child process's failure, carried to its parent over a pipe."""
+"""Turning the system's errors into ours, and carrying a child's failure to its parent."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
-from gpuyard.model.errors import CannotStart, GpuyardError, StateHindered
+from gpuyard.model.errors import CannotStart, GpuyardError, StateError, StateHindered
 from gpuyard.model.text import valid_unicode
+
+# A shortage of descriptors, processes or memory.
+PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
+FULL_DISK_REMEDY = "Free some space there and try again. Running workloads are not affected."
+
+
+@contextmanager
+def state_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except GpuyardError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StateHindered(f"the disk that holds {path} is full", FULL_DISK_REMEDY) from None
+        if error.errno in PASSING_ERRORS:
+            raise StateHindered(f"cannot use {path}: {error.strerror}", "Try again.") from None
+        remedy = "Check that folder, or name another with GPUYARD_HOME."
+        if isinstance(error, PermissionError):
+            remedy = "Ask to join the group that owns it, then log in again; see `gpuyard setup`."
+        raise StateError(f"cannot use {path}: {error.strerror or error}", remedy) from None
 
 
 def encode_failure(error: BaseException) -> bytes:

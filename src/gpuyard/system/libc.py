@@ -10,7 +10,7 @@ from gpuyard.system.sysfs import read_text
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
-_FALLOC_FL_KEEP_SIZE = 1
+_AF_UNIX, _SOCK_SEQPACKET = 1, 5
 _MPOL_DEFAULT, _MPOL_BIND = 0, 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 # Where /proc/PID/stat has arg_start and arg_end, counted from the field after the name.
@@ -64,8 +64,9 @@ def _set_memory_policy(mode: int, mask: bytes | None, bits: int) -> bool:
     return bool(ctypes.CDLL(None).syscall(ctypes.c_long(number), *arguments) == 0)
 
 
-def preallocate(fd: int, offset_bytes: int, length_bytes: int) -> None:
-    """Set disk space aside past a file's end, where the file system can, keeping its size."""
-    ctypes.CDLL(None).fallocate(
-        fd, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(offset_bytes), ctypes.c_int64(length_bytes)
-    )
+def socket_pair() -> tuple[int, int]:
+    """Return two connected sockets that keep messages apart. `socket` is slow to import."""
+    fds, library = (ctypes.c_int * 2)(), ctypes.CDLL(None, use_errno=True)
+    if library.socketpair(_AF_UNIX, _SOCK_SEQPACKET | os.O_CLOEXEC, 0, fds):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fds[0], fds[1]

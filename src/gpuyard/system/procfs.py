@@ -16,11 +16,14 @@ from gpuyard.system.sysfs import list_names, read_text
 Liveness = Literal["alive", "dead", "unknown"]
 # The kernel gives the initial PID namespace this fixed inode number.
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
-# Inherited by all of a workload's processes, so that strays can be found after a crash.
+# Inherited by all of a workload's processes, so that they can be found after a crash.
 WORKLOAD_VARIABLE = "GPUYARD_WORKLOAD_ID"
+ATTEMPT_VARIABLE = "GPUYARD_ATTEMPT"
 # A workload may submit others. Their helpers descend from it but are no part of it.
 KEEPER_NAME = "yard-keeper"
-SUPERVISOR_NAME = "yard-supervisor"
+_HELPER_NAMES = (KEEPER_NAME, "yard-supervisor", "yard-parent", "yard-standby")
+# Has the keeper of a job in the foreground look for a request to stop it.
+STOP_SIGNAL = signal.SIGRTMIN
 TERMINAL_STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
 
 
@@ -40,7 +43,7 @@ class Stat(NamedTuple):
 
     @property
     def is_helper(self) -> bool:
-        return self.name in (KEEPER_NAME, SUPERVISOR_NAME)
+        return self.name in _HELPER_NAMES
 
 
 def stat(pid: int, root: str = "") -> Stat | None:
@@ -165,7 +168,7 @@ def descendants(roots: Iterable[int], table: Iterable[Stat]) -> list[Stat]:
     return found
 
 
-def strays(workload_id: str, main: ProcessId | None) -> list[Stat]:
+def processes_of(workload_id: str, main: ProcessId | None) -> list[Stat]:
     """A workload's processes once its keeper is gone: by session, by variable and by descent."""
     main_pid = None
     if main and main.is_local:

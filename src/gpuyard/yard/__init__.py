@@ -1,1 +1,1 @@
-"""The facade, the queue and supervision."""
+"""The Python API, through which the command line and compat reach workloads too."""

@@ -6,19 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 
-from gpuyard.backends.host import launch, status
-from gpuyard.backends.host.dry_run import Plan, dry_run
 from gpuyard.backends.host.reconcile import reconcile
-from gpuyard.backends.host.replace import fetch_images, making_way
-from gpuyard.backends.host.scheduler import wait_for_booking
-from gpuyard.backends.host.submission import (
-    Submission,
-    checked_request,
-    new_entry,
-    prepare,
-    with_digest,
-)
-from gpuyard.executors.process.plan import Caller
+from gpuyard.backends.host.scheduler import wait_for_booking, with_partitions
+from gpuyard.backends.host.submission import checked_request, new_entry
+from gpuyard.backends.interface import ClusterPlacement, Plan, Report, RunOptions, Submission
+from gpuyard.executors.interface import Streams
 from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.settings import PathArgument, load_settings
 from gpuyard.model import checks
@@ -30,16 +22,9 @@ from gpuyard.model.requests import Gpus
 from gpuyard.model.statuses import Status
 from gpuyard.model.workloads import PRIORITY_LIMIT, Workload
 from gpuyard.node.context import NodeContext
+from gpuyard.yard import lookup, submit
 from gpuyard.yard.job import Job
 from gpuyard.yard.lease import Lease
-from gpuyard.yard.lookup import (
-    Placing,
-    find_job,
-    for_cluster,
-    for_each,
-    list_everywhere,
-    selected,
-)
 
 _ONE_DEVICE = Gpus()
 
@@ -95,6 +80,7 @@ class Yard:
         node: str | None = None,
         queue: str | None = None,
         node_selector: Mapping[str, str] | None = None,
+        output: PathArgument | None = None,
     ) -> Job:
         """Start or queue a detached job. With an image, `command` follows its entrypoint."""
         words = checks.as_words(command, "command")
@@ -117,13 +103,20 @@ class Yard:
             restart=restart,
             shm_size=shm_size,
         )
-        placing = Placing(node, queue, node_selector)
-        if launch := for_cluster(self._ctx, workload, os.environ, on, placing, from_file=False):
-            return launch.start(self._ctx, no_wait=no_wait)[0]
-        submission = self._prepare(workload, on)
-        submission = fetch_images(self._ctx, submission, no_wait=no_wait)
-        self._submit(submission, no_wait)
-        return Job(self._ctx, submission.record.entry.name)
+        options = RunOptions(
+            env=os.environ,
+            on=on,
+            streams=Streams(
+                output=None
+                if output is None
+                else checks.as_text(
+                    os.fspath(output) if isinstance(output, os.PathLike) else output, "output"
+                )
+            ),
+            no_wait=no_wait,
+            placement=ClusterPlacement(node, queue, node_selector),
+        )
+        return _started(submit.plan(self._ctx, workload, options))
 
     def apply(
         self,
@@ -136,15 +129,8 @@ class Yard:
         node_selector: Mapping[str, str] | None = None,
     ) -> Job:
         """Like `run`. The same workload again changes nothing; a changed one replaces it."""
-        with _opened(workload) as read:
-            placing = Placing(node, queue, node_selector)
-            if launch := for_cluster(self._ctx, read, os.environ, on, placing, from_file=True):
-                return launch.start(self._ctx, no_wait=no_wait)[0]
-            submission = with_digest(self._prepare(read, on))
-        with making_way(self._ctx, submission, no_wait=no_wait) as due:
-            if due:
-                self._submit(due, no_wait)
-        return Job(self._ctx, submission.record.entry.name)
+        placement = ClusterPlacement(node, queue, node_selector)
+        return _started(self._applied(workload, on, placement, no_wait=no_wait))
 
     def plan(
         self,
@@ -156,21 +142,22 @@ class Yard:
         node_selector: Mapping[str, str] | None = None,
     ) -> Plan:
         """What `apply` would do now. Nothing is booked."""
+        placement = ClusterPlacement(node, queue, node_selector)
+        return self._applied(workload, on, placement, no_wait=False).preview()
+
+    def _applied(
+        self,
+        workload: Workload | PathArgument,
+        on: str | None,
+        placement: ClusterPlacement,
+        *,
+        no_wait: bool,
+    ) -> Submission:
+        options = RunOptions(
+            env=os.environ, on=on, no_wait=no_wait, is_applied=True, placement=placement
+        )
         with _opened(workload) as read:
-            placing = Placing(node, queue, node_selector)
-            if launch := for_cluster(self._ctx, read, os.environ, on, placing, from_file=True):
-                return launch.plan()
-            submission = with_digest(self._prepare(read, on))
-        return dry_run(self._ctx, submission, replacing=True)
-
-    def _submit(self, submission: Submission, no_wait: bool) -> None:
-        for warning in (each for choice in submission.images for each in choice.warnings):
-            _warn(warning.removesuffix("."), "")
-        launch.submit(self._ctx, submission, no_wait=no_wait)
-
-    def _prepare(self, workload: Workload, on: str | None) -> Submission:
-        reconcile(self._ctx)
-        return prepare(self._ctx, workload, Caller.current(), detached=True, on=on)
+            return submit.plan(self._ctx, read, options)
 
     def reserve(
         self,
@@ -202,6 +189,7 @@ class Yard:
         booking = wait_for_booking(
             ctx, entry, inventory, no_wait=no_wait, timeout_seconds=timeout_seconds
         )
+        booking = with_partitions(ctx, booking)
         try:
             lease = Lease(ctx, booking, gpus)
         except BaseException:
@@ -222,8 +210,8 @@ class Yard:
     ) -> list[Status]:
         """Everyone's queued and running workloads; with `all`, the caller's ended ones too."""
         reconcile(self._ctx)
-        found = list_everywhere(self._ctx, on, namespace, include_ended=all, tell=_warn)
-        return status.select(found, namespace, labels or {})
+        found = lookup.list_everywhere(self._ctx, on, namespace, include_ended=all, warn=_warn)
+        return lookup.select(found, namespace, labels or {})
 
     def remove(
         self, *, labels: Mapping[str, str | None], force: bool = False, on: str | None = None
@@ -232,20 +220,20 @@ class Yard:
         if not labels or not isinstance(labels, Mapping):
             raise InvalidField("labels", "would select everything", "Give at least one.")
         reconcile(self._ctx)
-        targets = selected(self._ctx, on, labels, only_ended=False, tell=_warn)
-        for error in for_each(self._ctx, targets, lambda job: job.remove(force=force)):
-            raise error
+        targets = lookup.selected(self._ctx, on, labels, only_ended=False, warn=_warn)
+        if failures := lookup.for_each(self._ctx, targets, lambda job: job.remove(force=force)):
+            raise failures[0]
         return [each.key for each in targets]
 
     def get(self, name: str, *, on: str | None = None) -> Status:
-        return find_job(self._ctx, name, on).status()
+        return lookup.find_job(self._ctx, name, on).status()
 
     def job(self, name: str, *, on: str | None = None) -> Job:
         """One of the caller's own workloads, however it was started."""
-        view, job = reconcile(self._ctx), find_job(self._ctx, name, on)
-        if type(job) is Job and not os.path.exists(self._ctx.files.workload(job.name).path):
-            raise status.not_found(self._ctx, job.name, view)
-        return job
+        reconcile(self._ctx)
+        handle = lookup.find_handle(self._ctx, name, on)
+        handle.check_own()
+        return Job(handle)
 
     def close(self) -> None:
         while self._leases:
@@ -261,6 +249,16 @@ class Yard:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
+
+
+class _Warnings(Report):
+    def warning(self, message: str) -> None:
+        _warn(message.removesuffix("."), "")
+
+
+def _started(submission: Submission) -> Job:
+    submit.start(submission, _Warnings())
+    return Job(submission.handle())
 
 
 def _warn(cause: str, remedy: str) -> None:

@@ -1,50 +1,49 @@
-"""`Job`: one of the caller's own workloads."""
+"""`Job`: one of the caller's own workloads, on any backend."""
 
 from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from msgspec import to_builtins
-
-from gpuyard.backends.host import status, stop
-from gpuyard.backends.host.handle import Handle
-from gpuyard.backends.host.reconcile import reconcile
+from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.inputs.settings import PathArgument
 from gpuyard.model import checks
-from gpuyard.model.errors import GpuyardError, InvalidField, StateError
-from gpuyard.model.statuses import Status
-from gpuyard.node.context import NodeContext
+from gpuyard.model.errors import InvalidField, WaitTimeout
+from gpuyard.model.statuses import Observation, Status
 
 if TYPE_CHECKING:
-    from subprocess import CompletedProcess
-
-    from gpuyard.yard.reaching import Command
+    from gpuyard.executors.commands import Command, Completed
 
 
 class Job:
     """Holds no state, so any process of the owner can make one with `Yard.job`."""
 
-    def __init__(self, ctx: NodeContext, name: str) -> None:
-        self.name = name
-        self._handle = Handle(ctx, name)
+    def __init__(self, handle: WorkloadHandle) -> None:
+        self.name, self._handle = handle.name, handle
 
     def __repr__(self) -> str:
         return f"Job({self.name!r})"
 
     def status(self) -> Status:
-        reconcile(self._handle.ctx)
-        return status.get_status(self._handle.ctx, self.name)
+        return self._handle.status()
 
     def wait(self, timeout_seconds: float | None = None) -> int | None:
-        """The exit status, with 128 + N for signal N. None if it never ran or nobody saw it end."""
-        return self._handle.wait(timeout_seconds, until_running=False).exit_code
+        """Return its exit status, with 128 + N for signal N. None if nobody saw it end."""
+        return self._wait(timeout_seconds, until_running=False).exit_code
 
     def wait_until_running(self, timeout_seconds: float | None = None) -> bool:
-        """True once it has started and is ready. False if it ends first, or is in a crash loop."""
-        record = self._handle.wait(timeout_seconds, until_running=True)
-        if record.backend == "local":
-            return record.started_at is not None
-        return record.state == "running" or (record.ended and record.was_ready)
+        """Return True once it is ready. False if it ends first, or is in a crash loop."""
+        seen = self._wait(timeout_seconds, until_running=True)
+        return seen.state == "running" or (seen.ended and seen.was_ready)
+
+    def _wait(self, timeout_seconds: float | None, *, until_running: bool) -> Observation:
+        if timeout_seconds is not None:
+            checks.check_seconds(timeout_seconds, "timeout_seconds")
+        for seen in self._handle.watch(timeout_seconds):
+            is_settled = seen.state == "running" or seen.reason == "crash_loop"
+            if seen.ended or seen.reason == "cannot_start" or (until_running and is_settled):
+                return seen
+        why = f" ({seen.message})" if seen.message else ""
+        raise WaitTimeout(f"{self.name} is still {seen.state} after {timeout_seconds:g} s{why}")
 
     def logs(
         self,
@@ -54,23 +53,16 @@ class Job:
         since: datetime | None = None,
         timestamps: bool = False,
         container: str | None = None,
+        previous: int = 0,
     ) -> Iterator[bytes]:
-        """Stdout and stderr together, in chunks. `follow` goes on until the workload ends."""
-        _check_log_options(tail, since)
-        chunks = self._log_chunks(follow, tail, since, timestamps, container)
-        return (chunk for chunk in chunks if chunk)
+        """Yield stdout and stderr together, in chunks. `follow` goes on until the workload ends.
 
-    def _log_chunks(
-        self,
-        follow: bool,
-        tail: int | None,
-        since: datetime | None,
-        timestamps: bool,
-        container: str | None,
-    ) -> Iterator[bytes]:
-        from gpuyard.yard.reaching import log_chunks
+        `previous` counts attempts back from the current one.
+        """
+        from gpuyard.executors.commands import LogQuery
 
-        return log_chunks(self._handle, follow, tail, since, timestamps, container)
+        query = LogQuery(follow, tail, since, timestamps, container, previous)
+        return (chunk for chunk in self._handle.logs(query) if chunk)
 
     def logs_async(
         self,
@@ -80,15 +72,16 @@ class Job:
         since: datetime | None = None,
         timestamps: bool = False,
         container: str | None = None,
+        previous: int = 0,
     ) -> AsyncIterator[bytes]:
-        """The same for `async for`. All reading is done on a thread, and can be cancelled."""
-        from gpuyard.yard.reaching import without_blocking
+        """Do what `logs` does for `async for`. All reading is on a thread, and can be cancelled."""
+        from gpuyard.executors.commands import LogQuery
 
         def chunks() -> Generator[bytes, None, None]:
-            _check_log_options(tail, since)
-            yield from self._log_chunks(follow, tail, since, timestamps, container)
+            query = LogQuery(follow, tail, since, timestamps, container, previous)
+            yield from self._handle.logs(query)
 
-        return without_blocking(chunks())
+        return _without_blocking(chunks())
 
     def exec(
         self,
@@ -99,13 +92,13 @@ class Job:
         working_dir: str | None = None,
         user: str | None = None,
         container: str | None = None,
-    ) -> "CompletedProcess[bytes]":
-        """Run a command in its container, or beside a local job, and give its status and output."""
-        from gpuyard.yard.reaching import Command, checked_words
+    ) -> "Completed":
+        """Run a command in its container, or beside a local job, and return its status and output."""
+        from gpuyard.executors.commands import Command, checked_words
 
         if not isinstance(input, bytes | None):
             raise InvalidField("input", "is not bytes", "Encode it.")
-        return self._execute(
+        return self._handle.exec(
             Command(
                 words=checked_words(command),
                 container=container,
@@ -116,65 +109,46 @@ class Job:
             ),
         )
 
-    def _execute(self, command: "Command") -> "CompletedProcess[bytes]":
-        from gpuyard.yard.reaching import execute
-
-        return execute(self._handle, command)
-
     def inspect(self) -> dict[str, Any]:
-        """Its status, its workload and what its engine says of it, as JSON data without secrets."""
-        from gpuyard.model.secrets import masked
-
-        found = {"status": to_builtins(self.status()), "engine": {}}
-        if self._handle.record().backend != "local":
-            from gpuyard.executors.engine.logs import engine_view
-
-            found["engine"] = engine_view(self._handle.files)
-        return {"workload": self._handle.files.load_description(), **masked(found)}
+        """Return its status, its workload and its engine's view, as JSON data without secrets."""
+        return self._handle.inspect()
 
     def resize(
         self, *, memory: str | None = None, compute: int | None = None, container: str | None = None
     ) -> None:
         """Change its share of each device while it runs. A `compute` of 0 gives that share up."""
-        from gpuyard.backends.host.resize import resize
-
-        reconcile(self._handle.ctx)
-        record = self._handle.record()
-        if record.state == "queued" or record.if_cut_short:
-            remedy = "Wait until it runs, or submit it again with the new size."
-            raise GpuyardError(f"{self.name} has not started yet", remedy)
-        resize(self._handle.ctx, record.entry, memory, compute, container)
+        self._handle.resize(memory, compute, container)
 
     def stop(self, grace_seconds: float | None = None) -> None:
-        """SIGTERM to all its processes, then SIGKILL. Returns once its devices are free."""
-        if grace_seconds is not None:
-            checks.check_seconds(grace_seconds, "grace_seconds")
-        stop.stop(self._handle, self._handle.record(), grace_seconds, may_abandon=False)
+        """Send SIGTERM to all its processes, then SIGKILL. Returns once its devices are free."""
+        self._handle.stop(_checked_grace(grace_seconds))
 
     def remove(self, *, force: bool = False, grace_seconds: float | None = None) -> None:
-        """Forget it, with its log and containers. One that is running needs `force`."""
-        if force and grace_seconds is not None:
-            self.stop(grace_seconds)
-        try:
-            record = self._handle.files.load()
-        except StateError:
-            record = None  # Damaged, and removing it is the remedy.
-        else:
-            record = record or self._handle.record()
-        if record and record.is_live and not force:
-            raise GpuyardError(f"{self.name} is running", "Stop it first, or add --force.")
-        if record and not force:
-            stop.ping(self._handle, record)
-        stop.remove(self._handle, record, may_abandon=force)
+        """Forget it, with its logs and containers. One that is running needs `force`."""
+        self._handle.remove(force=force, grace_seconds=_checked_grace(grace_seconds))
 
 
-def execute(job: Job, command: "Command") -> "CompletedProcess[bytes]":
-    """With the terminal's options too, which are no part of the public interface."""
-    return job._execute(command)
+def execute(job: Job, command: "Command") -> "Completed":
+    """Run a command with the terminal's options too, which are no part of the public interface."""
+    return job._handle.exec(command)
 
 
-def _check_log_options(tail: int | None, since: datetime | None) -> None:
-    if tail is not None:
-        checks.check_integer(tail, "tail", 0, 1 << 60)
-    if not isinstance(since, datetime | None):
-        raise InvalidField("since", "is not a datetime")
+def _checked_grace(grace_seconds: float | None) -> float | None:
+    if grace_seconds is not None:
+        checks.check_seconds(grace_seconds, "grace_seconds")
+    return grace_seconds
+
+
+async def _without_blocking(chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
+    """Read on a thread. `chunks` yields b"" when idle, so the thread is never stuck for long."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    reader = ThreadPoolExecutor(1, "gpuyard-logs")
+    try:
+        while (chunk := await asyncio.wrap_future(reader.submit(next, chunks, None))) is not None:
+            if chunk:
+                yield chunk
+    finally:
+        reader.submit(chunks.close)
+        reader.shutdown(wait=False)

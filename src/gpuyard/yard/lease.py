@@ -5,7 +5,7 @@ from types import TracebackType
 
 from gpuyard.access.allocation import allowed_env
 from gpuyard.access.edits import edits_for
-from gpuyard.access.shares import with_libraries
+from gpuyard.access.shares import LOADER_SEPARATORS, with_libraries
 from gpuyard.backends.host.scheduler import Booking
 from gpuyard.ledger import claims
 from gpuyard.model.requests import Gpus, Grant
@@ -31,7 +31,7 @@ class Lease:
             ctx, entry, ctx.settings.share_terms(), self.grants, gpus, booking.inventory
         )
         libraries = {}
-        if share and not shares.host_obstacle(share, shares.LOADER_SEPARATORS):
+        if share and not share.host_obstacle(LOADER_SEPARATORS):
             shares.create(ctx, share, in_container=False)
             libraries = share.variables(in_container=False)
         self.env = edits.env | with_libraries(os.environ, libraries) | {WORKLOAD_VARIABLE: entry.id}
@@ -63,7 +63,7 @@ class Lease:
             self._ctx.ledger.give_up(self._booking.entry.id)
         self._booking.lifeline.close()
         if os.getpid() == self._taken_by:
-            shares.sweep(self._ctx)
+            shares.discard(self._ctx, self._booking.entry.id)
             partitions.sweep(self._ctx)
 
     def __enter__(self) -> "Lease":

@@ -1,187 +1,166 @@
-"""Starting helper processes that outlive the login."""
+"""Starting the user's keeper and supervisor, which outlive the login, and their log of failures.
 
-import fcntl
+Each holds a lifeline that is named after its role, its user and its session. Whoever finds that
+lifeline free takes it, and hands it to a new process.
+"""
+
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from importlib import import_module
+from typing import Literal, NoReturn
 
-from msgspec.structs import replace
+import msgspec
 
 from gpuyard.access.shares import without_limits
-from gpuyard.backends.host.job_store import Charge
-from gpuyard.executors.process import signals
-from gpuyard.ledger import claims
-from gpuyard.ledger.entries import Entry
-from gpuyard.ledger.folder import state_errors
-from gpuyard.ledger.ledger import View
-from gpuyard.model.errors import CannotStart, GpuyardError, StateError
-from gpuyard.model.statuses import State
-from gpuyard.model.text import to_json
-from gpuyard.node import partitions, shares
+from gpuyard.inputs.settings import Settings
+from gpuyard.ledger.lifelines import Lifeline
+from gpuyard.model.errors import GpuyardError, StartHindered
+from gpuyard.model.text import printable, to_json
 from gpuyard.node.context import NodeContext
-from gpuyard.system.failures import decode_failure, encode_failure
-from gpuyard.system.procfs import KEEPER_NAME, WORKLOAD_VARIABLE
+from gpuyard.node.user_folder import HELPER_LOG
+from gpuyard.system import descriptors, libc, session
+from gpuyard.system.failures import state_errors
+from gpuyard.system.procfs import WORKLOAD_VARIABLE
 
-Ready = Callable[[], None]
-
-
-def close_all_but(kept: Iterable[int]) -> None:
-    for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:
-        with suppress(OSError):
-            os.close(fd)
-
-
-def let_go_of(standard_fds: Iterable[int]) -> None:
-    """Point them at /dev/null, so that the other end of a pipe does not wait for us."""
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in standard_fds:
-        os.dup2(null, fd)
-    if null > 2:
-        os.close(null)
+# Each is a module of this package with `serve(ctx, lifeline)`.
+Role = Literal["keeper", "supervisor"]
+_LOG_BYTES = 1 << 18
+_log_lock = threading.Lock()
+_last_logged = [""]
 
 
-def daemonize(name: str, kept_fds: Sequence[int], work: Callable[[Ready], None]) -> None:
-    """Fork `work` into a session of its own. Returns when it is ready, or raises its failure."""
-    from gpuyard.system import libc
+def ensure(ctx: NodeContext, role: Role) -> None:
+    """Have this session's helper look for work, starting it if it is not running."""
+    name, lifelines = ctx.helper_lifeline(role), ctx.ledger.lifelines
+    if lifelines.wake(name):
+        return
+    with ctx.ledger.transaction():
+        lifeline = take(ctx, role)
+    if lifeline:
+        start(ctx, role, lifeline)
 
-    answer, report = os.pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.HANDLED)
+
+def take(ctx: NodeContext, role: Role) -> Lifeline | None:
+    """Take a helper's lifeline, or else wake whoever has it. Call inside a transaction."""
+    name = ctx.helper_lifeline(role)
+    with state_errors(ctx.folder.root):
+        return None if ctx.ledger.lifelines.wake(name) else ctx.ledger.lifelines.hold(name)
+
+
+def start(ctx: NodeContext, role: Role, lifeline: Lifeline) -> None:
+    """Hand the lifeline to a new helper. This does not wait for it."""
     try:
-        pid = os.fork()
+        if ctx.may_fork and threading.active_count() == 1:
+            _fork(ctx, role, lifeline)
+        else:
+            spawn(ctx, role, lifeline.fd)
     except OSError as error:
-        pid, failure = -1, CannotStart(f"cannot start a process: {error.strerror}")
-    if pid == 0:
-        try:
-            libc.set_process_name(name)
-            os.setsid()
-            if os.fork() == 0:
-                close_all_but([report, *kept_fds])
-                let_go_of((0, 1, 2))
-                os.chdir("/")
-                # Replaced rather than closed, so that a later failure cannot hit another file.
-                work(lambda: let_go_of([report]))
-        except BaseException as error:  # noqa: BLE001 - a forked child must never return
-            os.write(report, encode_failure(error))
-        finally:
-            os._exit(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    os.close(report)
-    with open(answer, "rb") as pipe:
-        if pid < 0:
-            raise failure
+        raise StartHindered(f"cannot start a {role}: {error.strerror}") from None
+    finally:
+        lifeline.close()
+
+
+def _fork(ctx: NodeContext, role: Role, lifeline: Lifeline) -> None:
+    kept_fds = [ctx.user_folder.fd, lifeline.fd]
+    if pid := os.fork():
         with suppress(ChildProcessError):
             os.waitpid(pid, 0)
-        if message := pipe.read():
-            raise decode_failure(message)
+        return
+    try:
+        libc.set_process_name(f"yard-{role}")
+        os.setsid()
+        if os.fork() == 0:
+            descriptors.close_all_but(kept_fds)
+            _serve(ctx, role, lifeline)
+    finally:
+        os._exit(0)
 
 
-def fork_keeper(ctx: NodeContext, charge: Charge, work: Callable[[Ready], None]) -> None:
-    from gpuyard.system import libc
-
-    def keep(ready: Ready) -> None:
-        libc.set_command_line(f"{KEEPER_NAME} {charge.record.entry.id}")
-        for fd in charge.fds:
-            os.set_inheritable(fd, False)
-        work(ready)
-
-    daemonize(KEEPER_NAME, [ctx.files.fd, *charge.fds], keep)
-
-
-def release_charge(
-    ctx: NodeContext, charge: Charge, state: State, exit_code: int | None, message: str
-) -> None:
-    """A keeper's last act."""
-    record = charge.record
-    if any(not grant.whole for grant in record.entry.grants or ()):
-        with suppress(StateError):  # It may have been resized.
-            record = replace(
-                record, entry=ctx.ledger.read().entries.get(record.entry.id, record.entry)
-            )
-
-    def record_end() -> None:
-        with suppress(StateError):  # The next command then finds it gone.
-            charge.files.finish(record, state, exit_code, message)
-
-    claims.withdraw(charge.lifeline.claim_fds)
-    view = ctx.ledger.release(charge.record.entry.id, record_end)
-    charge.files.unlock()
-    charge.lifeline.close()
-    with suppress(GpuyardError):
-        shares.sweep(ctx)
-    partitions.sweep(ctx)
-    if view:
-        with suppress(GpuyardError):
-            revive_supervisor(ctx, view)
-
-
-def spawn(
-    ctx: NodeContext, role: str, kept_fds: Sequence[int], task: object = None, *, wait: bool = True
-) -> None:
-    """Have a fresh interpreter start the helper. With `wait`, returns when it is ready."""
+def spawn(ctx: NodeContext, role: Role, lifeline_fd: int | None) -> None:
+    """Start a helper in a fresh interpreter. Without a lifeline, it takes its own."""
     import subprocess
 
-    message = to_json([ctx.settings, kept_fds, task])
     env = without_limits(os.environ)
     env.pop(WORKLOAD_VARIABLE, None)
     # As a file, so that it arrives whole even if we exit at once.
-    with open(os.memfd_create("task"), "r+b", buffering=0) as stdin:
-        stdin.write(message)
+    with open(os.memfd_create("helper"), "r+b", buffering=0) as stdin:
+        stdin.write(to_json([ctx.settings, lifeline_fd]))
         stdin.seek(0)
-        try:
-            starter = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gpuyard.yard.helper_main", role],
-                stdin=stdin,
-                stdout=subprocess.PIPE if wait else subprocess.DEVNULL,
-                stderr=subprocess.PIPE if wait else subprocess.DEVNULL,
-                pass_fds=kept_fds,
-                env=env,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise CannotStart(f"cannot start {sys.executable}: {error.strerror}") from None
-    if not wait:
+        starter = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, role],
+            stdin=stdin,
+            stdout=subprocess.PIPE if _is_in_a_job() else subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[] if lifeline_fd is None else [lifeline_fd],
+            env=env,
+            start_new_session=True,
+        )
+    if starter.stdout:
+        starter.communicate()
+    else:
         threading.Thread(target=starter.wait, daemon=True).start()
-        return
-    stdout, stderr = starter.communicate()
-    if starter.returncode:
-        raise decode_failure(stdout or stderr)
 
 
-def take_supervisor_lock(ctx: NodeContext) -> int | None:
-    """None if this user's supervisor is running."""
-    with state_errors(ctx.files.shown_path):
-        fd = os.open(f"{ctx.files.path}/active", os.O_RDONLY | os.O_DIRECTORY)
+def _is_in_a_job() -> bool:
+    """Whether a helper must have its name before we go on, or be ended as a job's leftover."""
+    return WORKLOAD_VARIABLE in os.environ
+
+
+def _serve(ctx: NodeContext, role: Role, lifeline: Lifeline) -> NoReturn:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(fd)
-        return None
-    return fd
-
-
-def ensure_supervisor(ctx: NodeContext) -> None:
-    """Call after its entries are in the ledger."""
-    lock_fd = take_supervisor_lock(ctx)
-    if lock_fd is None:
-        ctx.ledger.lifelines.wake(ctx.supervisor_lifeline)
-        return
-    try:
-        spawn(ctx, "supervisor", [lock_fd])
+        libc.set_command_line(f"yard-{role}")
+        descriptors.point_at_null((0, 1, 2))
+        os.chdir("/")
+        session.lift_soft_limits()
+        # It serves many callers, so nothing that was chosen for the first may pass to the others.
+        libc.unbind_memory()
+        for number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        ctx.may_fork = False
+        import_module(f"gpuyard.backends.host.{role}").serve(ctx, lifeline)
+        for thread in threading.enumerate():
+            if not (thread.daemon or thread is threading.current_thread()):
+                thread.join()
+    except Exception as error:  # noqa: BLE001 - nobody else is left to tell
+        log(ctx, f"the {role} has ended", error)
     finally:
-        os.close(lock_fd)
+        os._exit(0)
 
 
-def timed_bookings(ctx: NodeContext, view: View) -> list[Entry]:
-    """The supervisor stays for these, to replace a keeper that is killed before their time."""
-    return [e for e in view.bookings() if e.time_limit_seconds and e.owner_uid == ctx.uid]
+def log(ctx: NodeContext, what: str, error: BaseException) -> None:
+    """Add a failure to the user's log, which `doctor` reads. A repeat of the last is left out."""
+    import logging.handlers
+
+    is_expected = isinstance(error, GpuyardError)
+    line = printable(f"{what}: {error.cause if isinstance(error, GpuyardError) else repr(error)}")
+    with _log_lock, suppress(OSError):
+        if line == _last_logged[0]:
+            return
+        _last_logged[0] = line
+        path = f"{ctx.user_folder.path}/{HELPER_LOG}"
+        handler = logging.handlers.RotatingFileHandler(path, maxBytes=_LOG_BYTES, backupCount=1)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+        trace = None if is_expected else (type(error), error, error.__traceback__)
+        handler.handle(logging.makeLogRecord({"msg": line, "exc_info": trace}))
+        handler.close()
 
 
-def revive_supervisor(ctx: NodeContext, view: View) -> None:
-    own = (e for e in view.entries.values() if e.holder.lifeline == ctx.supervisor_lifeline)
-    if any(map(view.is_away, own)) or (
-        timed_bookings(ctx, view) and not ctx.ledger.lifelines.is_held(ctx.supervisor_lifeline)
-    ):
-        ensure_supervisor(ctx)
+def _main(role: Role) -> None:
+    import json
+
+    libc.set_process_name(f"yard-{role}")
+    settings, lifeline_fd = json.load(sys.stdin)
+    ctx = NodeContext(msgspec.convert(settings, Settings), may_fork=True)
+    if lifeline_fd is None:
+        ensure(ctx, role)
+    else:
+        os.set_inheritable(lifeline_fd, False)
+        start(ctx, role, Lifeline(lifeline_fd))
+
+
+if __name__ == "__main__":
+    _main("keeper" if sys.argv[1] == "keeper" else "supervisor")

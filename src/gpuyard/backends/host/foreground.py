@@ -1,171 +1,60 @@
-"""`gpuyard run` in the foreground: it stands in for the command before the shell.
+"""The host's side of a job that runs while its `gpuyard run` waits."""
 
-Client, keeper and command share the shell's process group and terminal. The client passes on
-the signals meant for it alone, stops when the command stops, and ends as the command ended.
-"""
-
-import os
-import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NoReturn
 
-from msgspec.structs import replace
-
-from gpuyard.backends.host import daemon
-from gpuyard.backends.host.job_store import Charge, WorkloadFiles
-from gpuyard.backends.host.keeper import STATUS_UNKNOWN, Keeper
-from gpuyard.backends.host.records import JobSpec
-from gpuyard.backends.host.scheduler import wait_for_booking
-from gpuyard.backends.host.submission import Submission, plan_for
-from gpuyard.executors.process import signals
-from gpuyard.executors.process.plan import LocalPlan
-from gpuyard.hardware.detection import end_forkservers
-from gpuyard.model.errors import CannotStart, StateError
+from gpuyard.backends.host import keeper, launch, lifecycle, records, stop
+from gpuyard.backends.host.job_view import HostJobView
+from gpuyard.backends.host.lifecycle import LockedJob
+from gpuyard.executors.interface import Handle, JobSpec, Launch, Task
+from gpuyard.model.errors import StateError
+from gpuyard.model.statuses import Observation
 from gpuyard.node import shares
-from gpuyard.node.context import NodeContext
-from gpuyard.placement.refusal import Refusal
-from gpuyard.system import libc
-from gpuyard.system.failures import decode_failure, encode_failure
-from gpuyard.system.procfs import KEEPER_NAME
-
-ENDED_WHILE_WAITING = "its `gpuyard run` ended before its turn came"
-# The `si_code` of a signal that kill(2) sent.
-_SI_USER = 0
 
 
-def run(
-    ctx: NodeContext,
-    submission: Submission,
-    *,
-    no_wait: bool,
-    on_queued: Callable[[Refusal], None],
-    tell: Callable[[str], None],
-) -> int:
-    """Gives the command's wait status. It takes over the process's signals, for good."""
-    record, spec = submission.record, submission.spec
-    files = ctx.files.workload(record.entry.name)
-    files.create(record, spec)
-    try:
-        booking = wait_for_booking(
-            ctx, record.entry, submission.inventory, no_wait=no_wait, on_queued=on_queued
-        )
-    except KeyboardInterrupt:
+class HostForeground(HostJobView):
+    """An executor's `Foreground`. A keeper that is forked from this process has a copy of it."""
+
+    def __init__(self, job: LockedJob, spec: JobSpec, tell: Callable[[str], None]) -> None:
+        super().__init__(job.ctx, job.record.entry.name, job.record)
+        self._job, self._spec, self.tell = job, spec, tell
+
+    @property
+    def fds(self) -> Sequence[int]:
+        return [self.ctx.user_folder.fd, self._job.files.lock_fd, *self._job.lifeline.fds]
+
+    def start(self, begin: Callable[[Launch], Observation]) -> None:
+        launch.start(self._job, self._spec, begin, was_queued=False)
+        for note in shares.unexpected_notes(self._job.record.entry.grants or ()):
+            self.tell(f"its share is booked but not enforced: {note}")
+
+    def keep(self, task: Task, handle: Handle) -> Observation:
+        job = self._job
+        if job.record.state == "queued":  # It was started by a keeper that has been killed.
+            job.record = job.files.load() or job.record
+            lifecycle.rebook(job, handle)
+        return keeper.Keeper(job, task).run()
+
+    def hand_over(self) -> None:
+        launch.hand_over(self._job)
+
+    def handle(self) -> Handle | None:
+        record = self._job.record
         with suppress(StateError):
-            files.finish(record, "stopped", None, ENDED_WHILE_WAITING)
-        raise
-    except BaseException:
-        files.remove()
-        raise
-    charge = Charge(files, replace(record, entry=booking.entry), booking.lifeline)
-    if record.backend != "local":
-        from gpuyard.executors.engine import attach
+            record = record if record.is_live else self.folder.load() or record
+        return None if record.state == "queued" else records.handle_of(record.entry)
 
-        return (attach.run(ctx, charge, spec, booking.inventory, tell) & 0xFF) << 8
-    plan = plan_for(ctx, charge.record, spec, booking.inventory)
-    if plan.limiter_obstacle:
-        tell(f"its share is booked but not enforced: {plan.limiter_obstacle}")
+    def notice(self) -> str:
+        with suppress(StateError):
+            return (self.folder.load() or self._job.record).notice
+        return ""
 
-    end_forkservers()
-    libc.adopt_orphans()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.HANDLED)
-    answer, report = os.pipe()
-    client = os.getpid()
-    keeper = os.fork()
-    if keeper == 0:
-        _keep(ctx, charge, spec, plan, client, mask, report)
-    os.close(report)
-    _let_go([ctx.files.fd, *charge.fds, answer])
-    _relay_until_exit(keeper, files, tell)
-    with open(answer, "rb") as pipe:
-        message = pipe.read()
-    if message[:1].isdigit():
-        wait_status, _, eviction = message.decode().partition(" ")
-        if eviction:
-            tell(eviction)
-        return int(wait_status) or (shares.EVICTED_EXIT_CODE << 8 if eviction else 0)
-    if message:
-        raise decode_failure(message)
-    return _take_over(ctx, charge, tell)
+    def request_stop(self, grace_seconds: float | None) -> None:
+        stop.request(self.ctx, self.folder, self._job.record, stop.grace_text(grace_seconds))
 
+    def remove(self) -> None:
+        if record := self.record():
+            stop.remove(HostJobView(self.ctx, self.folder.name, record), may_abandon=False)
 
-def _let_go(kept_fds: Iterable[int]) -> None:
-    daemon.close_all_but(kept_fds)
-    daemon.let_go_of((0, 1))
-
-
-def _keep(
-    ctx: NodeContext,
-    charge: Charge,
-    spec: JobSpec,
-    plan: LocalPlan,
-    client: int,
-    mask: Iterable[int],
-    report: int,
-) -> NoReturn:
-    try:
-        libc.set_process_name(KEEPER_NAME)
-        libc.set_command_line(f"{KEEPER_NAME} {charge.record.entry.id}")
-        libc.signal_on_parent_death(signals.CLIENT_GONE)
-        if os.getppid() == client:
-            keeper = Keeper(ctx, charge, client)
-            keeper.launch(spec, plan, mask)
-            _let_go([ctx.files.fd, *charge.fds, report])
-            daemon.let_go_of([2])
-            keeper.watch()
-            os.write(report, f"{keeper.wait_status or 0} {keeper.eviction}".encode())
-    except CannotStart as error:
-        os.write(report, encode_failure(error))
-    finally:
-        os._exit(0)
-
-
-def _relay_until_exit(keeper: int, files: WorkloadFiles, tell: Callable[[str], None]) -> None:
-    told = ""
-    while not os.waitpid(keeper, os.WNOHANG)[0]:
-        received = signal.sigwaitinfo(signals.HANDLED)
-        number = received.si_signo
-        if number in signals.RELAYED:
-            _stop_as_by(signals.RELAYED[number], files)
-        elif number in signals.RELAY_OF and received.si_pid != keeper:
-            os.kill(keeper, signals.RELAY_OF[number])
-        elif number == signal.SIGCHLD and received.si_code == _SI_USER:
-            # The keeper has let go of the terminal, and sends this when it has something to say.
-            with suppress(StateError):
-                if (record := files.load()) and record.notice != told:
-                    tell(told := record.notice)
-
-
-def _stop_as_by(number: int, files: WorkloadFiles) -> None:
-    # Raised before the look, so that a SIGCONT that comes after the look cancels it.
-    signal.raise_signal(number)
-    if _has_resumed(files):
-        signal.sigtimedwait([number], 0)
-        return
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-
-
-def _has_resumed(files: WorkloadFiles) -> bool:
-    """The keeper's word of a stop stays queued while we are stopped, so it can be stale."""
-    with suppress(StateError):
-        if (record := files.load()) and (main := record.entry.holder.main):
-            return not (found := main.stat()) or found.state in "RSD"
-    return False
-
-
-def _take_over(ctx: NodeContext, charge: Charge, tell: Callable[[str], None]) -> int:
-    """The keeper was killed, which made its children ours."""
-    record = charge.files.load()
-    if record and record.state == "running":
-        keeper = Keeper(ctx, replace(charge, record=record))
-        keeper.take_over(as_client=True)
-        keeper.watch()
-        if keeper.eviction:
-            tell(keeper.eviction)
-        if keeper.wait_status is not None:
-            return keeper.wait_status
-    elif record and record.exit_code is not None:
-        return record.exit_code << 8
-    raise CannotStart(f"{charge.files.name} has ended, but {STATUS_UNKNOWN}")
+    def wait(self) -> Observation:
+        return next(seen for seen in self.watch(None) if seen.ended)

@@ -1,88 +1,98 @@
-"""Following one of the caller's own workloads through its record."""
+"""The verbs of one of the caller's own workloads on this host."""
 
-import os
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from gpuyard.backends.host import status
+from msgspec import to_builtins
+
+from gpuyard.backends.host import status, stop
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.job_view import HostJobView
 from gpuyard.backends.host.reconcile import reconcile
-from gpuyard.backends.host.records import Record
-from gpuyard.backends.host.scheduler import Watch, sleep
+from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.model import checks
-from gpuyard.model.errors import NotFound, StateError, WaitTimeout
+from gpuyard.model.errors import GpuyardError, InvalidField, StateError
+from gpuyard.model.statuses import Observation, Status
 from gpuyard.node.context import NodeContext
 
-CHECK_SECONDS = 0.1
-_RECONCILE_SECONDS = 2
+if TYPE_CHECKING:
+    from gpuyard.executors.commands import Command, Completed, LogQuery
 
 
-class Handle:
-    """`name` has its namespace, unless that is the default one."""
-
+class HostHandle(WorkloadHandle):
     def __init__(self, ctx: NodeContext, name: str) -> None:
-        self.ctx, self.name = ctx, name
-        self.files = ctx.files.workload(name)
-        self._reconciled_at = time.monotonic()
+        self.name, self._ctx, self._files = name, ctx, JobFiles(ctx, name)
 
-    def record(self) -> Record:
-        if record := self.files.load():
-            return record
-        raise status.not_found(self.ctx, self.name, self.ctx.ledger.read())
-
-    def record_with(self, container: str | None) -> Record:
-        record = self.record()
-        known = [each.name for each in record.containers] or [record.entry.requests[0].container]
+    def _job(self, container: str | None = None) -> HostJobView:
+        if (record := self._files.load()) is None:
+            raise status.not_found(self._ctx, self.name, self._ctx.ledger.read())
         if container is not None:
-            checks.check_choice(container, "container", known)
-        return record
+            known = [each.name for each in record.containers]
+            checks.check_choice(
+                container, "container", known or [record.entry.requests[0].container]
+            )
+        return HostJobView(self._ctx, self.name, record)
 
-    def latest_record(self) -> Record | None:
-        self._reconcile_if_due()
-        return self.files.load()
+    def check_own(self) -> None:
+        if not self._files.exists():
+            self._job()
 
-    def pause(self, record: Record, longest_seconds: float) -> None:
-        """Sleep until something may have changed."""
-        seconds = min(longest_seconds, _RECONCILE_SECONDS)
-        lifeline = record.entry.holder.lifeline
-        if record.state == "running" and self.ctx.ledger.lifelines.is_held(lifeline):
-            sleep(self.ctx, Watch(lifelines=[lifeline], seconds=seconds))
-        else:
-            time.sleep(min(seconds, CHECK_SECONDS))
-        self._reconcile_if_due()
+    def status(self) -> Status:
+        reconcile(self._ctx)
+        return status.get_status(self._ctx, self.name)
 
-    def _reconcile_if_due(self) -> None:
-        if time.monotonic() - self._reconciled_at >= _RECONCILE_SECONDS:
-            with suppress(StateError):
-                reconcile(self.ctx)
-            self._reconciled_at = time.monotonic()
+    def watch(self, seconds: float | None) -> Iterator[Observation]:
+        return self._job().watch(seconds)
 
-    def wait(self, timeout_seconds: float | None, *, until_running: bool) -> Record:
-        if timeout_seconds is not None:
-            checks.check_seconds(timeout_seconds, "timeout_seconds")
-        deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
-        last_record_fd = self.files.open_last_record()
+    def logs(self, query: "LogQuery") -> Iterator[bytes]:
+        job = self._job(query.container)
+        if not query.previous:
+            return self._ctx.executor(job.first.backend).logs(job, query)
+        from gpuyard.executors import log_files
+
+        query.refuse_times("an earlier attempt's log has no times")
+        if query.container:
+            raise InvalidField("container", "only the main one's log is kept", "Leave it out.")
+        attempt = job.first.attempt - query.previous
+        if attempt not in {own for own, _ in log_files.files_in(job.folder).values()}:
+            which = "an earlier attempt" if attempt < 1 else f"attempt {attempt}"
+            raise GpuyardError(f"{self.name} has no log of {which}")
+        return log_files.read(job.folder, attempt, query.tail, lambda: False)
+
+    def exec(self, command: "Command") -> "Completed":
+        job = self._job(command.container)
+        return self._ctx.executor(job.first.backend).exec(job, command)
+
+    def inspect(self) -> dict[str, Any]:
+        from gpuyard.model.secrets import masked
+
+        found = {"status": to_builtins(self.status())}
+        found["engine"] = self._ctx.executor(self._job().first.backend).inspect(self._files)
+        return {"workload": self._files.load_description(), **masked(found)}
+
+    def resize(self, memory: str | None, compute: int | None, container: str | None) -> None:
+        from gpuyard.backends.host.resize import resize
+
+        reconcile(self._ctx)
+        record = self._job().first
+        if record.state == "queued":
+            remedy = "Wait until it runs, or submit it again with the new size."
+            raise GpuyardError(f"{self.name} has not started yet", remedy)
+        resize(self._ctx, record.entry, memory, compute, container)
+
+    def stop(self, grace_seconds: float | None) -> None:
+        stop.stop(self._job(), grace_seconds, may_abandon=False)
+
+    def remove(self, *, force: bool, grace_seconds: float | None) -> None:
         try:
-            record = self.record()
-            while not (
-                record.ended or (until_running and (record.state == "running" or record.hopeless))
-            ):
-                if (left_seconds := deadline - time.monotonic()) <= 0:
-                    raise WaitTimeout(
-                        f"{self.name} is still {record.state} after {timeout_seconds:g} s"
-                        + f" ({record.message})" * bool(record.message)
-                    )
-                self.pause(record, left_seconds)
-                latest = self.files.load()
-                if latest is None or latest.entry.id != record.entry.id:
-                    latest = self._last_record(last_record_fd)
-                record = latest
-            return record
-        finally:
-            if last_record_fd is not None:
-                os.close(last_record_fd)
-
-    def _last_record(self, fd: int | None) -> Record:
-        data = b"" if fd is None else os.pread(fd, os.fstat(fd).st_size, 0).strip()
-        if not data:
-            raise NotFound(f"{self.name} was removed")
-        return self.files.decode(data)
+            self._files.load()
+        except StateError:  # Removing it is the remedy.
+            return stop.remove_damaged(self._ctx, self._files)
+        job = self._job()
+        if force and grace_seconds is not None:
+            stop.stop(job, grace_seconds, may_abandon=False)
+        if not force:
+            if job.first.is_live:
+                raise GpuyardError(f"{self.name} is running", "Stop it first, or add --force.")
+            self._ctx.executor(job.first.backend).check(self._files)
+        return stop.remove(job, may_abandon=force)

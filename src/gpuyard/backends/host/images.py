@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host.submission import Submission
+from gpuyard.backends.host.submission import Prepared
 from gpuyard.images.compatibility import doubts
 from gpuyard.model.containers import Container, ImageChoice
 from gpuyard.model.devices import Device
@@ -15,20 +15,20 @@ from gpuyard.placement.host import Host
 from gpuyard.placement.refusal import Refusal
 
 
-def held_to(submission: Submission, name: str, card_ids: Collection[str]) -> Submission:
-    others = tuple(x.id for x in submission.inventory.devices if x.id not in card_ids)
-    entry = submission.record.entry
+def held_to(prepared: Prepared, name: str, card_ids: Collection[str]) -> Prepared:
+    others = tuple(x.id for x in prepared.inventory.devices if x.id not in card_ids)
+    entry = prepared.record.entry
     requests = tuple(
         replace(x, excluded_ids=(*x.excluded_ids, *others)) if x.container == name else x
         for x in entry.requests
     )
-    record = replace(submission.record, entry=replace(entry, requests=requests))
-    return replace(submission, record=record)
+    record = replace(prepared.record, entry=replace(entry, requests=requests))
+    return replace(prepared, record=record)
 
 
-def idle_grant(submission: Submission, name: str) -> list[Device]:
+def idle_grant(prepared: Prepared, name: str) -> list[Device]:
     """The cards that a container would get if all were idle and well. None if it never fits."""
-    inventory = submission.inventory
+    inventory = prepared.inventory
     well = {
         card.id: replace(
             card,
@@ -37,45 +37,45 @@ def idle_grant(submission: Submission, name: str) -> list[Device]:
         )
         for card in inventory.devices
     }
-    requests = [each for each in submission.record.entry.requests if each.container == name]
+    requests = [each for each in prepared.record.entry.requests if each.container == name]
     placed = place_together(Host(replace(inventory, devices=tuple(well.values()))), {}, requests)
     return [] if isinstance(placed, Refusal) else [well[grant.card_id] for grant in placed]
 
 
 def fitted(
-    ctx: NodeContext, submission: Submission, declared: Mapping[str, Mapping[str, str]]
-) -> Submission:
+    ctx: NodeContext, prepared: Prepared, declared: Mapping[str, Mapping[str, str]]
+) -> Prepared:
     """`declared` has the variables of each image that is known."""
-    for _, container, _ in submission.spec.workload.members() if ctx.settings.check_images else ():
+    for _, container, _ in prepared.spec.workload.members() if ctx.settings.check_images else ():
         if (variables := declared.get(container.image or "")) is not None:
-            submission = _fitted(submission, container, {**variables, **container.env})
-    return submission
+            prepared = _fitted(prepared, container, {**variables, **container.env})
+    return prepared
 
 
-def _fitted(submission: Submission, container: Container, env: Mapping[str, str]) -> Submission:
-    name, image, cards = container.name, container.image or "", submission.inventory.devices
+def _fitted(prepared: Prepared, container: Container, env: Mapping[str, str]) -> Prepared:
+    name, image, cards = container.name, container.image or "", prepared.inventory.devices
     found = {card.id: doubts(env, card) for card in cards}
-    if not any(found.values()) or not (usual := idle_grant(submission, name)):
-        return submission
+    if not any(found.values()) or not (usual := idle_grant(prepared, name)):
+        return prepared
     certain = {key: x for key, each in found.items() for x in each if x.is_certain}
     # What it declares is about one vendor, so the cards of another are no way out.
     vendors = {card.vendor for card in cards if card.id in certain}
     warnings = []
     if usual[0].vendor in vendors or any(card.id in certain for card in usual):
         fit = {card.id for card in cards if card.vendor in vendors and card.id not in certain}
-        submission = held_to(submission, name, fit)
+        prepared = held_to(prepared, name, fit)
         ruled_out = [certain[card.id] for card in usual if card.id in certain]
-        if not (usual := idle_grant(submission, name)):
+        if not (usual := idle_grant(prepared, name)):
             doubt = (ruled_out or list(certain.values()))[0]
             remedy = f"{doubt.remedy} To try it anyway, set GPUYARD_CHECK_IMAGES=false."
             raise UnfitImage(f"{image} {doubt.problem}", remedy)
         warnings += [f"{image} {each.problem}. It gets other cards." for each in ruled_out]
     elif certain:
-        submission = held_to(submission, name, found.keys() - certain.keys())
+        prepared = held_to(prepared, name, found.keys() - certain.keys())
     warnings += [f"{image} {x.problem}. {x.remedy}" for card in usual for x in found[card.id]]
     if not warnings:
-        return submission
-    choices = {each.container: each for each in submission.images}
+        return prepared
+    choices = {each.container: each for each in prepared.images}
     choice = choices.get(name) or ImageChoice(container=name, asked=image, image=image)
     choices[name] = replace(choice, warnings=tuple(dict.fromkeys((*choice.warnings, *warnings))))
-    return replace(submission, images=tuple(choices.values()))
+    return replace(prepared, images=tuple(choices.values()))

@@ -1,110 +1,82 @@
-"""The owner's own files: commands, environments, logs, and the pids that get signalled.
+"""The owner's own files of each job: its record, its spec, its logs, and requests to its keeper.
 
-Each workload has a folder, and whichever process answers for it holds a lock on that folder.
+Each job has a folder, and whichever process answers for the job holds a lock on that folder.
+Only `lifecycle` writes a record.
 """
 
 import fcntl
 import os
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
 
-from gpuyard.backends.host.records import RECORD_VERSION, JobSpec, Record
-from gpuyard.ledger.folder import StateFolder, state_errors
-from gpuyard.ledger.lifelines import Lifeline
-from gpuyard.model.errors import InvalidField, StateError
+from gpuyard.backends.host import records
+from gpuyard.backends.host.records import RECORD_VERSION, Record
+from gpuyard.executors.folder import LEFTOVERS, STDIN, JobFolder
+from gpuyard.executors.interface import JobSpec
+from gpuyard.model.errors import StateError
 from gpuyard.model.names import DEFAULT_NAMESPACE, qualify
-from gpuyard.model.statuses import State
-from gpuyard.model.text import to_json, valid_unicode
-from gpuyard.system.sysfs import list_names
+from gpuyard.model.text import to_json
+from gpuyard.node.context import NodeContext
+from gpuyard.node.user_folder import ACTIVE, FOLDER_FLAGS, GARBAGE, WORKLOADS
+from gpuyard.system.failures import state_errors
+from gpuyard.system.sysfs import list_names, read_text
 
-_STATUS, _ORDER, _SPARE, LOG, STOP = "status.json", "order.json", "spare", "output.log", "stop"
-_DESCRIPTION, DEPLOYMENT, UNSURE = "workload.json", "deployment.json", ".unsure"
-# There once `exec` has started a process that is not its keeper's child.
-HAS_GUESTS = "has-guests"
-# In the stop file, in place of a grace period: end without waiting for the engine.
+_STATUS, _SPEC, _SPARE, _DESCRIPTION = "status.json", "order.json", "spare", "workload.json"
+# A request to stop it. It holds a grace period, or ABANDON, or nothing for the job's own period.
+STOP = "stop"
+# End without waiting for the engine.
 ABANDON = "abandon"
+# There once its keeper has brought the record up to date.
+WATCHED = "watched"
+# Ends the name of garbage that an engine may still be adding to.
+UNSURE = ".unsure"
 _SPARE_MARGIN_BYTES = 4096
-_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_WATCHED_SECONDS = 10
 
 
-class Charge(Struct, frozen=True):
-    """A booked workload, whose files this process has locked."""
-
-    files: "WorkloadFiles"
-    record: Record
-    lifeline: Lifeline
-
-    @property
-    def fds(self) -> list[int]:
-        return [self.files.lock_fd, *self.lifeline.fds]
+def names(ctx: NodeContext, *, active: bool) -> list[str]:
+    """List the caller's jobs. Active ones have an index, so history does not slow commands down."""
+    folder = ctx.user_folder
+    with state_errors(folder.shown_path):
+        found = os.listdir(f"{folder.path}/{ACTIVE if active else WORKLOADS}")
+    return [name.replace("@", "/") for name in found]
 
 
-class OwnerFiles:
-    def __init__(self, folder: StateFolder) -> None:
-        with state_errors(folder.root):
-            self.shown_path = f"{folder.make_folder('users', sticky=True)}/{os.geteuid()}"
-            with suppress(FileExistsError):
-                os.mkdir(self.shown_path, 0o700)
-            self.fd = os.open(self.shown_path, _FOLDER_FLAGS)
-            weakref.finalize(self, os.close, self.fd)
-            found = os.fstat(self.fd)
-            if found.st_uid != os.geteuid() or found.st_mode & 0o022:
-                raise StateError(
-                    f"{self.shown_path} is not yours alone, so nothing in it is trusted",
-                    "Have an administrator move it away.",
-                )
-            # Through the descriptor, so that nobody can swap the folder after that check.
-            self.path = f"/proc/self/fd/{self.fd}"
-            for name in ("workloads", "active", "debris"):
-                os.makedirs(f"{self.path}/{name}", 0o700, exist_ok=True)
-
-    @property
-    def is_deleted(self) -> bool:
-        return not os.path.isdir(f"{self.path}/workloads")
-
-    def names(self, *, active: bool) -> list[str]:
-        """Active ones have an index, so that commands do not slow down as history grows."""
-        with state_errors(self.shown_path):
-            found = os.listdir(f"{self.path}/{'active' if active else 'workloads'}")
-        return [name.replace("@", "/") for name in found]
-
-    def ended(self) -> Iterator[tuple[float, str]]:
-        """When, and the name. No record is read."""
-        for name in set(self.names(active=False)) - set(self.names(active=True)):
-            yield WorkloadFiles(self, name).saved_at(), name
-
-    def debris(self) -> list[str]:
-        """Deployments whose containers are still to be removed."""
-        return [f"{self.path}/debris/{name}" for name in list_names(f"{self.path}/debris")]
-
-    def workload(self, name: str) -> "WorkloadFiles":
-        return WorkloadFiles(self, qualify(name, DEFAULT_NAMESPACE))
+def ended(ctx: NodeContext) -> Iterator[tuple[float, str]]:
+    """Yield when each ended job ended, and its name, without reading a record."""
+    for name in set(names(ctx, active=False)) - set(names(ctx, active=True)):
+        yield JobFiles(ctx, name).saved_at(), name
 
 
-class WorkloadFiles:
-    def __init__(self, owner: OwnerFiles, name: str) -> None:
-        self.name = name
-        name = name.replace("/", "@")
-        self.path = f"{owner.path}/workloads/{name}"
-        self.shown_path = f"{owner.shown_path}/workloads/{name}"
+def garbage(ctx: NodeContext) -> list[str]:
+    """List the `LEFTOVERS` files of removed jobs."""
+    folder = f"{ctx.user_folder.path}/{GARBAGE}"
+    return [f"{folder}/{name}" for name in list_names(folder)]
+
+
+class JobFiles(JobFolder):
+    def __init__(self, ctx: NodeContext, name: str) -> None:
+        name, self._user_folder = qualify(name, DEFAULT_NAMESPACE), ctx.user_folder
+        leaf = name.replace("/", "@")
+        paths = self._user_folder.path, self._user_folder.shown_path
+        super().__init__(name, *(f"{path}/{WORKLOADS}/{leaf}" for path in paths))
         self.lock_fd = -1
-        self._owner = owner
-        self._marker = f"{owner.path}/active/{name}"
+        self._marker = f"{self._user_folder.path}/{ACTIVE}/{leaf}"
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
 
     def try_lock(self, wait_seconds: float = 0) -> bool:
-        """False if another process holds it, or if the workload is gone."""
+        """Take the lock. False if another process holds it, or if the job is gone."""
         deadline = time.monotonic() + wait_seconds
         while True:
             with state_errors(self.shown_path):
                 try:
-                    fd = os.open(self.path, _FOLDER_FLAGS)
+                    fd = os.open(self.path, FOLDER_FLAGS)
                 except FileNotFoundError:
                     return False
                 with suppress(BlockingIOError, FileNotFoundError):
@@ -119,7 +91,7 @@ class WorkloadFiles:
             time.sleep(0.005)
 
     def unlock(self) -> None:
-        """Closes only our copy: a child that was handed the lock keeps it."""
+        """Close our copy of the lock. A forked child that has one keeps it."""
         if self.lock_fd >= 0:
             os.close(self.lock_fd)
             self.lock_fd = -1
@@ -131,106 +103,77 @@ class WorkloadFiles:
         finally:
             self.unlock()
 
-    def create(self, record: Record, spec: JobSpec) -> None:
-        """Claim the name, and come back holding the lock."""
+    def make(self) -> bool:
+        """Make the folder if it is not there, and try to lock it."""
         with state_errors(self.shown_path):
             os.makedirs(self.path, 0o700, exist_ok=True)
-        if not self.try_lock() or not self._is_free():
-            self.unlock()
-            raise InvalidField(
-                "name",
-                f"you already have a workload named {self.name}",
-                f"Choose another name, or remove that one: gpuyard rm {self.name}",
-            )
-        try:
-            with state_errors(self.shown_path):
-                os.close(os.open(self._marker, os.O_CREAT | os.O_WRONLY, 0o600))
+        return self.try_lock()
+
+    def activate(self, spec: JobSpec | None, *, keeps_spec: bool, stdin: bytes | None) -> None:
+        """Put the job in the index of active ones, and store what it was submitted with."""
+        with state_errors(self.shown_path):
+            os.close(os.open(self._marker, os.O_CREAT | os.O_WRONLY, 0o600))
+            if spec:
                 self.write(_DESCRIPTION, to_json(spec.workload.described()))
-                if record.detached:
-                    self.write(_ORDER, to_json(spec), sync=True)
-            self.save(record)
-        except BaseException:
-            self.remove()
-            self.unlock()
-            raise
+            if stdin is not None:
+                self.write(STDIN, stdin, sync=True)
+            if spec and keeps_spec:
+                self.write(_SPEC, to_json(spec), sync=True)
 
-    def _is_free(self) -> bool:
-        """A foreground run that has ended leaves nothing worth keeping its name for."""
-        with suppress(StateError):
-            old = self.load()
-            return old is None or (old.ended and not old.detached and old.backend == "local")
-        return False
-
-    def write(self, name: str, data: bytes, *, sync: bool = False) -> None:
-        draft = f"{self.path}/{name}.{os.getpid()}"
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(data)
-                if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
-        except OSError:
-            self.drop(os.path.basename(draft))
-            raise
-        os.rename(draft, f"{self.path}/{name}")
-
-    def save(self, record: Record) -> None:
-        """Also sets space aside for the last record, which must fit even on a full disk."""
-        data = msgspec.json.encode(record)
+    def save(self, record: Record, *, sync: bool = True) -> None:
+        """Store the record, and set space aside for the last one, which must fit on a full disk."""
+        data, sync = msgspec.json.encode(record), sync and record.detached
         with state_errors(self.shown_path):
             with open(os.open(f"{self.path}/{_SPARE}", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as f:
                 f.write(b" " * (len(data) + _SPARE_MARGIN_BYTES))
-            # After a power cut, a detached workload must not be lost, nor look as if it never ran.
-            self.write(_STATUS, data, sync=record.detached)
-            if record.detached:
+            # After a power cut, a detached job must not be lost, nor look as if it never ran.
+            self.write(_STATUS, data, sync=sync)
+            if sync:
                 os.fsync(self.lock_fd)
 
-    def finish(self, record: Record, state: State, exit_code: int | None, message: str) -> None:
-        message = valid_unicode(message)[:1000]
-        ended = replace(
-            record, state=state, exit_code=exit_code, message=message, ended_at=time.time()
-        )
+    def save_last(self, record: Record) -> None:
         with state_errors(self.shown_path):
             with open(os.open(f"{self.path}/{_SPARE}", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as f:
-                f.write(msgspec.json.encode(ended))
+                f.write(msgspec.json.encode(record))
                 f.truncate()
             os.rename(f"{self.path}/{_SPARE}", f"{self.path}/{_STATUS}")
-        self.retire(ended)
 
-    def retire(self, record: Record) -> None:
-        """Drop an ended workload from the index, and the environment that was stored for it."""
-        if record.remove_when_ended:
-            self.remove()
-            return
-        self.drop(_ORDER)
-        self.drop(STOP)
-        self.drop(HAS_GUESTS)
-        self.forget()
-
-    def drop(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(f"{self.path}/{name}")
-
-    def discard_deployment(self, *, unsure: bool = False) -> None:
-        """`unsure` if the engine may still be making a container."""
-        debris = f"{self._owner.path}/debris/{os.urandom(8).hex()}{UNSURE * unsure}"
-        with state_errors(self.shown_path), suppress(FileNotFoundError):
-            os.rename(f"{self.path}/{DEPLOYMENT}", debris)
-
-    def remove(self) -> None:
-        self.discard_deployment()
-        with state_errors(self.shown_path):
-            with suppress(FileNotFoundError):
-                # The status first: without it, what a crash leaves here is no workload.
-                for name in sorted(os.listdir(self.path), key=lambda name: name != _STATUS):
-                    self.drop(name)
-            self.forget()
-            with suppress(FileNotFoundError):
-                os.rmdir(self.path)
-
-    def forget(self) -> None:
+    def deactivate(self) -> None:
+        """Drop an ended job from the index, and the environment that was stored for it."""
+        for name in (_SPEC, STDIN, STOP, WATCHED):
+            self.drop(name)
         with suppress(FileNotFoundError):
             os.unlink(self._marker)
+
+    def discard_leftovers(self, *, unsure: bool = False) -> None:
+        """Make garbage of what the executor left. `unsure` if it may still be making something."""
+        path = f"{self._user_folder.path}/{GARBAGE}/{os.urandom(8).hex()}{UNSURE * unsure}"
+        with state_errors(self.shown_path), suppress(FileNotFoundError):
+            os.rename(f"{self.path}/{LEFTOVERS}", path)
+
+    def remove(self, *, kept: frozenset[str] = frozenset()) -> None:
+        """Delete the job. `kept` names files that stay for the job that replaces it."""
+        self.discard_leftovers()
+        with state_errors(self.shown_path):
+            # The status first: without it, what a crash leaves here is no job.
+            for name in sorted(set(list_names(self.path)) - kept, key=lambda x: x != _STATUS):
+                self.drop(name)
+            self.deactivate()
+            if not kept:
+                with suppress(FileNotFoundError):
+                    os.rmdir(self.path)
+
+    def stop_request(self) -> str | None:
+        return read_text(f"{self.path}/{STOP}")
+
+    def wait_until_watched(self) -> bool:
+        """Wait for a moment until a keeper has the job, or it has ended. False if neither comes."""
+        deadline = time.monotonic() + _WATCHED_SECONDS
+        while os.path.exists(self._marker) and not self.has(WATCHED):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
 
     def saved_at(self) -> float:
         try:
@@ -248,7 +191,7 @@ class WorkloadFiles:
 
     def decode(self, data: bytes) -> Record:
         try:
-            record = msgspec.json.decode(data, type=Record)
+            record = records.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self.damaged(_STATUS, error) from None
         if record.version > RECORD_VERSION:
@@ -256,31 +199,27 @@ class WorkloadFiles:
         return record
 
     def open_last_record(self) -> int | None:
-        """A descriptor that will hold the last record, even if `--rm` deletes it at once."""
+        """Open the file that will hold the last record, even if `--rm` deletes it at once."""
         try:
             return os.open(f"{self.path}/{_SPARE}", os.O_RDONLY)
         except FileNotFoundError:
             return None
 
     def load_spec(self) -> JobSpec:
-        spec: JobSpec = self._load_json(_ORDER, JobSpec)
+        spec: JobSpec = self._load_json(_SPEC, JobSpec)
         return spec
 
     def load_description(self) -> Any:
-        """The workload as it was submitted, with its secrets masked."""
-        exists = os.path.exists(f"{self.path}/{_DESCRIPTION}")
-        return self._load_json(_DESCRIPTION, dict) if exists else None
+        """Return the workload as it was submitted, with its secrets masked."""
+        return self._load_json(_DESCRIPTION, dict) if self.has(_DESCRIPTION) else None
 
     def _load_json(self, name: str, kind: type) -> Any:
         import json
 
         try:
-            with open(f"{self.path}/{name}", "rb") as file:
-                return msgspec.convert(json.load(file), kind)
-        except (OSError, ValueError, msgspec.ValidationError) as error:
+            with state_errors(self.shown_path), suppress(FileNotFoundError):
+                with open(f"{self.path}/{name}", "rb") as file:
+                    return msgspec.convert(json.load(file), kind)
+        except (ValueError, msgspec.ValidationError) as error:
             raise self.damaged(name, error) from None
-
-    def damaged(self, name: str, error: Exception) -> StateError:
-        return StateError(
-            f"{self.shown_path}/{name} is damaged: {error}", f"Remove it: gpuyard rm {self.name}"
-        )
+        raise self.damaged(name, FileNotFoundError("it is missing"))

@@ -1,109 +1,128 @@
-"""Workloads that run in the background."""
+"""Starting a booked job through its executor: all of it, or nothing."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import daemon
-from gpuyard.backends.host.job_store import Charge, WorkloadFiles
-from gpuyard.backends.host.keeper import Keeper
-from gpuyard.backends.host.records import JobSpec, Record
-from gpuyard.backends.host.scheduler import Booking, schedule_pass, with_partitions
-from gpuyard.backends.host.submission import Submission, plan_for
-from gpuyard.executors.process.plan import LocalPlan
-from gpuyard.model.errors import GpuyardError, StateHindered
-from gpuyard.node import partitions
+from gpuyard.access.allocation import allowed_env
+from gpuyard.access.shares import Share
+from gpuyard.backends.host import daemon, garbage, lifecycle
+from gpuyard.backends.host.lifecycle import LockedJob
+from gpuyard.backends.host.records import Record
+from gpuyard.executors.interface import Granted, Handle, JobSpec, Launch, MayHaveStarted, Plan
+from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import GpuyardError, Hindered
+from gpuyard.model.requests import NO_GPUS
+from gpuyard.model.statuses import Observation
+from gpuyard.node import partitions, shares
 from gpuyard.node.context import NodeContext
-from gpuyard.placement.refusal import Refusal
-from gpuyard.yard.postponing import postpone
 
 
-def submit(ctx: NodeContext, submission: Submission, *, no_wait: bool) -> Refusal | None:
-    """Start it now, or leave it to the supervisor and say why."""
-    record = submission.record
-    files = ctx.files.workload(record.entry.name)
-    files.create(record, submission.spec)
-    with ExitStack() as held:
-        held.callback(files.unlock)
+def granted_to(record: Record, inventory: Inventory, by_container: dict[str, Share]) -> Granted:
+    entry = record.entry
+    return Granted(
+        id=entry.id,
+        name=entry.name,
+        attempt=record.attempt,
+        grace_seconds=record.grace_seconds,
+        grants=entry.grants,
+        inventory=inventory,
+        device_variables=record.terms.device_variables,
+        shares=by_container,
+        env=allowed_env(entry.requests[0]),
+    )
 
-        def before_waiting(refusal: Refusal) -> None:
-            if no_wait:
-                raise refusal.error()
-            # Stand in for the supervisor until it runs, or later arrivals would go first.
-            held.callback(ctx.ledger.lifelines.hold(ctx.supervisor_lifeline).close)
 
-        try:
-            turn = schedule_pass(
-                ctx, submission.inventory, own=record.entry, before_waiting=before_waiting
-            )
-        except BaseException:
-            files.remove()
-            raise
-        if turn.bookings:
-            start(ctx, files, record, submission.spec, turn.bookings[0], was_queued=False)
-            if record.entry.time_limit_seconds:
-                files.unlock()
-                with suppress(GpuyardError):  # It runs, and its keeper has the limit too.
-                    daemon.ensure_supervisor(ctx)
-            return None
-        files.unlock()
-        daemon.ensure_supervisor(ctx)
-        return turn.refused[record.entry.id]
+def plan_for(ctx: NodeContext, record: Record, spec: JobSpec, inventory: Inventory) -> Plan:
+    """Return the one plan that a dry run prints and a real run starts."""
+    planned = {}
+    for _, container, _ in spec.workload.members():
+        own = [grant for grant in record.entry.grants or () if grant.container == container.name]
+        gpus = container.gpus or NO_GPUS
+        if share := shares.plan_share(ctx, record.entry, record.terms, own, gpus, inventory):
+            planned[container.name] = share
+    return ctx.executor(record.backend).plan(spec, granted_to(record, inventory, planned))
+
+
+def refuse_unenforced(spec: JobSpec, obstacles: Mapping[str, str]) -> None:
+    for _, container, _ in spec.workload.members():
+        shares.refuse_if_required(container.gpus, obstacles.get(container.name))
+
+
+def prepared(job: LockedJob, spec: JobSpec, inventory: Inventory, *, was_queued: bool) -> Plan:
+    """Make a booked job's partitions and the files of its shares, and return its plan."""
+    ctx = job.ctx
+    try:
+        entry, inventory = partitions.provide(ctx, job.record.entry, inventory)
+        job.record = replace(job.record, entry=entry)
+        plan = plan_for(ctx, job.record, spec, inventory)
+        for share in plan.shares.values():
+            shares.create(ctx, share, in_container=ctx.executor(entry.backend).runs_containers)
+    except BaseException as error:
+        _undo(job, error, was_queued=was_queued)
+        raise
+    return plan
 
 
 def start(
-    ctx: NodeContext,
-    files: WorkloadFiles,
-    record: Record,
-    spec: JobSpec,
-    booking: Booking,
-    *,
-    was_queued: bool,
+    job: LockedJob, spec: JobSpec, begin: Callable[[Launch], Observation], *, was_queued: bool
 ) -> None:
-    """Hand a booked workload, with its lock and lifeline, to a new keeper."""
+    """Start a prepared job through `begin`, and record its first state.
+
+    A failure leaves nothing, except of a job that its owner knows as queued.
+    """
+
+    def commit(handle: Handle, obstacles: Mapping[str, str]) -> None:
+        refuse_unenforced(spec, obstacles)
+        lifecycle.commit(job, handle, obstacles)
+
     try:
-        booking = with_partitions(ctx, booking)
-        charge = Charge(files, replace(record, entry=booking.entry, message=""), booking.lifeline)
-        if record.backend == "local":
-            start_keeper(ctx, charge, plan_for(ctx, charge.record, spec, booking.inventory))
-        else:
-            from gpuyard.yard.containers.starting import start_now, start_queued
-
-            (start_queued if was_queued else start_now)(ctx, charge, spec, booking.inventory)
-    except GpuyardError as error:
-        stored = files.load() if was_queued and isinstance(error, StateHindered) else None
-        if stored and stored.state == "queued":
-            postpone(ctx, files, stored, error.cause)
-            return
-        fail(ctx, files, error)
-        partitions.sweep(ctx)
+        first = begin(Launch(folder=job.files, held_fds=job.lifeline.fds, commit=commit))
+    except MayHaveStarted as doubt:
+        hand_over(job)
+        raise doubt.__cause__ or doubt from None
+    except BaseException as error:
+        _undo(job, error, was_queued=was_queued)
         raise
-    finally:
-        booking.lifeline.close()
+    lifecycle.publish(job, first)
 
 
-def fail(ctx: NodeContext, files: WorkloadFiles, error: GpuyardError) -> None:
-    """End a workload that never started, unless its keeper has already said so."""
-    record = files.load()
-    if record and record.state == "queued":
-        ctx.ledger.release(
-            record.entry.id, lambda: files.finish(record, "failed", 125, error.cause)
-        )
+def start_detached(
+    job: LockedJob, spec: JobSpec, inventory: Inventory, *, was_queued: bool
+) -> None:
+    plan = prepared(job, spec, inventory, was_queued=was_queued)
+    executor = job.ctx.executor(job.record.backend)
+    start(job, spec, lambda launch: executor.start(plan, launch), was_queued=was_queued)
+    hand_over(job)
 
 
-def start_keeper(ctx: NodeContext, charge: Charge, plan: LocalPlan | None) -> None:
-    """With no plan, the keeper adopts a workload that is already running."""
-    if not ctx.may_fork:
-        daemon.spawn(ctx, "keeper", charge.fds, (charge.record, plan))
-        return
+def hand_over(job: LockedJob) -> None:
+    """Leave a job that has started to the keeper. If none comes of this, the next command's does."""
+    job.files.unlock()
+    with suppress(GpuyardError):
+        daemon.ensure(job.ctx, "keeper")
+        if job.record.entry.time_limit_seconds:  # It replaces a keeper that is killed.
+            daemon.ensure(job.ctx, "supervisor")
+        if job.lifeline.claim_fds and job.record.entry.holder.engine:
+            # No process of a container's can hold its claims.
+            job.files.wait_until_watched()
+    job.lifeline.close()
 
-    def keep(ready: daemon.Ready) -> None:
-        keeper = Keeper(ctx, charge)
-        if plan is None:
-            keeper.take_over(as_client=False)
+
+def _undo(job: LockedJob, error: BaseException, *, was_queued: bool) -> None:
+    with suppress(GpuyardError):
+        if was_queued and isinstance(error, Hindered) and job.record.state == "queued":
+            # The next start clears whatever this one has made.
+            lifecycle.postpone(job, error.cause)
+            return
+        job.files.discard_leftovers(unsure=True)
+        if was_queued:
+            why = error.cause if isinstance(error, GpuyardError) else f"gpuyard failed: {error!r}"
+            exit_code = getattr(error, "exit_code", 125)
+            lifecycle.finish(job, Observation("failed", why, exit_code, reason="cannot_start"))
         else:
-            keeper.launch(charge.files.load_spec(), plan)
-        ready()
-        keeper.watch()
-
-    daemon.fork_keeper(ctx, charge, keep)
+            lifecycle.remove(job.ctx, job.files, job.record)
+        if not isinstance(error, Hindered):
+            garbage.collect(job.ctx)
+    job.let_go()

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.host.scheduler import wait_for_booking
+from gpuyard.backends.host.scheduler import wait_for_booking, with_partitions
 from gpuyard.backends.host.submission import checked_request, new_entry
 from gpuyard.hardware.partitioning import may_partition
 from gpuyard.ledger.entries import Entry
@@ -17,7 +17,7 @@ from gpuyard.model.errors import GpuyardError, InvalidField, NeverFits, NoRoom
 from gpuyard.model.requests import Gpus
 from gpuyard.node import partitions
 from gpuyard.node.context import NodeContext
-from gpuyard.node.usage import observe, title
+from gpuyard.node.usage import observe
 from gpuyard.placement.host import IDLE, Host
 from gpuyard.placement.layouts import profiles_by_size
 from gpuyard.placement.resolve import find
@@ -85,9 +85,7 @@ def _mark_of(
 
 
 def _holders(device_id: str, bookings: Sequence[Entry]) -> tuple[str, ...]:
-    return tuple(
-        title(e) for e in bookings if any(g.device_id == device_id for g in e.grants or ())
-    )
+    return tuple(e.title for e in bookings if any(g.device_id == device_id for g in e.grants or ()))
 
 
 def _listed(
@@ -158,7 +156,7 @@ def create(ctx: NodeContext, gpus: Gpus, profile: str | None) -> list[str]:
         ctx, requests, inventory, name=None, kind="partition", priority=0, detached=False
     )
     try:
-        booking = wait_for_booking(ctx, entry, inventory, no_wait=True)
+        booking = with_partitions(ctx, wait_for_booking(ctx, entry, inventory, no_wait=True))
     except NoRoom as error:
         raise NoRoom(error.cause, "Try again later.", error.reasons) from None
     try:

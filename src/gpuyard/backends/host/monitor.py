@@ -1,22 +1,22 @@
 """A keeper's regular look at the driver: where its workload computes, and how much it uses."""
 
 import math
+import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from gpuyard.access.limits import is_share
+from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.records import Record
+from gpuyard.hardware.detection import read_host
+from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.entries import Entry
-from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.devices import Inventory
-from gpuyard.model.errors import GpuyardError
 from gpuyard.model.requests import UNREQUESTED
-from gpuyard.model.statuses import EVICTED
+from gpuyard.model.statuses import Observation, evicted
 from gpuyard.model.usage import GrantUsage
-from gpuyard.node.context import NodeContext
 from gpuyard.node.overuse import OveruseCheck
 
 # Early, so that a short job is measured too.
@@ -24,13 +24,25 @@ _FIRST_CHECK_SECONDS = 1
 # Figures change at every look, and a record is synced to the disk. So it is saved this often,
 # and when a peak has grown by this factor.
 _SAVE_USAGE_SECONDS, _NOTABLE_GROWTH = 60, 1.1
+_look_lock = threading.Lock()
+# When the latest look began, and what it found.
+_latest_look: list[tuple[float, Inventory]] = []
+
+
+def _recent_look(settings: Settings, most_age_seconds: float) -> Inventory:
+    """Ask the drivers, unless that has just been done for another of this keeper's jobs."""
+    with _look_lock:
+        if not _latest_look or time.monotonic() - _latest_look[0][0] > most_age_seconds:
+            began_at = time.monotonic()
+            _latest_look[:] = [(began_at, read_host(settings, links=False, slow_readings=False))]
+        return _latest_look[0][1]
 
 
 class Monitor:
     """Acts only on what two looks in a row have seen, since the figures are not read at once."""
 
-    def __init__(self, ctx: NodeContext, record: Record, lifeline: Lifeline) -> None:
-        self._ctx, self._lifeline = ctx, lifeline
+    def __init__(self, job: LockedJob) -> None:
+        self._job, ctx, record = job, job.ctx, job.record
         self._entry, self._check_seconds = record.entry, record.terms.check_seconds
         self._overuse_check = OveruseCheck(ctx, record.entry, record.terms)
         self._due_at = time.monotonic() + min(_FIRST_CHECK_SECONDS, self._check_seconds)
@@ -42,7 +54,7 @@ class Monitor:
         # What its owner should know of a device that was booked to it unasked.
         self.notice = record.notice
         # Why it must be stopped for computing on a device that it cannot have.
-        self.trespass = ""
+        self._trespass = ""
 
     @property
     def seconds_until_due(self) -> float:
@@ -54,32 +66,30 @@ class Monitor:
         return self._overuse_check.complaint
 
     @property
-    def eviction(self) -> str:
-        """Why the workload must be stopped, or nothing."""
-        over_share = EVICTED + self.complaint if self._overuse_check.must_stop else ""
-        return self.trespass or over_share
+    def eviction(self) -> Observation | None:
+        """The end that the workload must come to, if it must be stopped."""
+        if self._trespass:
+            return evicted("outside_grant", self._trespass)
+        return evicted("over_share", self.complaint) if self._overuse_check.must_stop else None
 
     def check_if_due(self) -> None:
-        if self.seconds_until_due:
-            return
-        has_devices = True
-        with suppress(GpuyardError):  # The next look may find the ledger mended.
-            has_devices = self._check()
-        self._due_at = time.monotonic() + self._check_seconds if has_devices else math.inf
+        if not self.seconds_until_due:
+            self._due_at = time.monotonic() + self._check_seconds
+            if not self._check():
+                self._due_at = math.inf
 
     def _check(self) -> bool:
         """Look once. False if there is nothing to look at on this host."""
-        from gpuyard.hardware.detection import read_host
         from gpuyard.node import usage_history
 
-        found = read_host(self._ctx.settings, links=False, slow_readings=False)
-        inventory = self._ctx.cordons.shown_on(found)
-        view = self._ctx.ledger.read()
+        found = _recent_look(self._job.ctx.settings, self._check_seconds / 2)
+        inventory = self._job.ctx.cordons.shown_on(found)
+        view = self._job.ctx.ledger.read()
         if entry := view.entries.get(self._entry.id):
             self._entry = entry
             if any(map(is_share, entry.grants or ())):
                 self._overuse_check.check(entry, inventory)
-            self._usage = usage_history.with_sample(self._usage, self._ctx, entry, inventory)
+            self._usage = usage_history.with_sample(self._usage, self._job.ctx, entry, inventory)
             self._check_strays(view.bookings(), inventory)
         if time.monotonic() >= self._save_usage_at or _has_grown(self._saved_usage, self._usage):
             self._saved_usage = self._usage
@@ -93,13 +103,13 @@ class Monitor:
         for device_id in sorted(self._was_astray.intersection(astray)):
             facts = strays.describe(self._entry, inventory, device_id, astray[device_id])
             taken = strays.book_if_free(
-                self._ctx, self._entry.id, self._lifeline, inventory, device_id
+                self._job.ctx, self._entry.id, self._job.lifeline, inventory, device_id
             )
             if taken:
-                self.trespass = f"{EVICTED}outside its grant: {facts} ({taken}). {strays.REMEDY}"
+                self._trespass = f"outside its grant: {facts} ({taken}). {strays.REMEDY}"
                 return
             self.notice = f"{facts}. That device was free, and is now booked to it. {strays.REMEDY}"
-            self._entry = self._ctx.ledger.read().entries.get(self._entry.id, self._entry)
+            self._entry = self._job.ctx.ledger.read().entries.get(self._entry.id, self._entry)
         self._was_astray = set(astray)
 
     def noted_in(self, record: Record) -> Record:
@@ -112,7 +122,7 @@ class Monitor:
         if any(map(is_share, entry.grants or ())):
             from gpuyard.node import usage_history
 
-            usage = usage_history.with_counters(usage, self._ctx, entry)
+            usage = usage_history.with_counters(usage, self._job.ctx, entry)
         if unasked := [g for g in self._entry.grants or () if g.container == UNREQUESTED]:
             entry = replace(entry, grants=(*(entry.grants or ()), *unasked))
         return replace(record, entry=entry, notice=self.notice, usage=usage)

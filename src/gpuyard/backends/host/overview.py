@@ -10,8 +10,8 @@ from gpuyard.model.requests import Grant, at_peak
 from gpuyard.model.statuses import Status
 from gpuyard.node.context import NodeContext
 from gpuyard.node.owners import Owners
-from gpuyard.node.usage import Usage, observe
-from gpuyard.placement.host import IDLE, Host
+from gpuyard.node.usage import observe
+from gpuyard.placement.host import IDLE, Host, Usage
 
 
 class Split(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 
+from gpuyard.backends.host import job_store, lifecycle
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import parse_duration
 from gpuyard.node.context import NodeContext
@@ -20,14 +21,14 @@ def prune(ctx: NodeContext, *, at_once: bool = False) -> None:
     most, age = ctx.settings.keep_ended, ctx.settings.keep_ended_for
     if most is None and age is None:
         return
-    stamp, now = f"{ctx.files.path}/{_STAMP}", time.time()
+    stamp, now = f"{ctx.user_folder.path}/{_STAMP}", time.time()
     with suppress(OSError):
         if not at_once and 0 <= now - os.stat(stamp).st_mtime < _EVERY_SECONDS:
             return
     oldest = 0 if age is None else now - parse_duration(age, "keep_ended_for")
     due = [
         name
-        for at, (ended_at, name) in enumerate(sorted(ctx.files.ended(), reverse=True))
+        for at, (ended_at, name) in enumerate(sorted(job_store.ended(ctx), reverse=True))
         if (ended_at < oldest or (most is not None and at >= most))
         and ended_at < now - _EVERY_SECONDS
     ]
@@ -35,9 +36,9 @@ def prune(ctx: NodeContext, *, at_once: bool = False) -> None:
     for name in reversed(due):
         if not at_once and time.monotonic() > deadline:
             return
-        with suppress(GpuyardError), (files := ctx.files.workload(name)).locked() as is_ours:
+        with suppress(GpuyardError), (files := job_store.JobFiles(ctx, name)).locked() as is_ours:
             # Its name may have been taken again since the look.
             if is_ours and (record := files.load()) and record.ended and files.saved_at() < now:
-                files.remove()
+                lifecycle.remove(ctx, files, record)
     with suppress(OSError), open(stamp, "wb"):
         os.utime(stamp)

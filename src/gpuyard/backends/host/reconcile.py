@@ -2,97 +2,122 @@
 
 from contextlib import suppress
 
-from gpuyard.backends.host import daemon
-from gpuyard.backends.host.job_store import Charge, WorkloadFiles
+from gpuyard.backends.host import daemon, garbage, job_store, lifecycle, records, revive
+from gpuyard.backends.host.job_store import WATCHED, JobFiles
+from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.pruning import prune
-from gpuyard.backends.host.records import Record
 from gpuyard.backends.host.scheduler import release_orphans
 from gpuyard.ledger.ledger import View
-from gpuyard.ledger.liveness import judge
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import GpuyardError, StateError
+from gpuyard.model.statuses import Observation
 from gpuyard.node import partitions, shares
 from gpuyard.node.context import NodeContext
 
+ENDED_WHILE_WAITING = Observation(
+    "stopped", "its `gpuyard run` ended before its turn came", reason="client_killed"
+)
+
 
 def reconcile(ctx: NodeContext) -> View:
-    """What every command does first."""
+    """Do what every command does first, and return the ledger as it then is."""
     view = ctx.ledger.read()
     if settle_all(ctx, view):
         view = ctx.ledger.read()
     if release_orphans(ctx, view):
         view = ctx.ledger.read()
     prune(ctx)
-    sweep(ctx)
-    shares.sweep(ctx)
+    garbage.collect(ctx)
+    shares.sweep(ctx, lambda: _unended_ids(ctx))
     partitions.sweep(ctx)
     with suppress(GpuyardError):
-        daemon.revive_supervisor(ctx, view)
+        revive.revive_supervisor(ctx, view)
     return view
 
 
-def sweep(ctx: NodeContext, *, wait: bool = False) -> None:
-    if ctx.files.debris():
-        from gpuyard.yard.containers import debris
-
-        debris.sweep(ctx, wait=wait)
+def _unended_ids(ctx: NodeContext) -> set[str]:
+    ids = set()
+    for name in job_store.names(ctx, active=True):
+        with suppress(StateError):
+            if (record := JobFiles(ctx, name).load()) and not record.ended:
+                ids.add(record.entry.id)
+    return ids
 
 
 def settle_all(ctx: NodeContext, view: View) -> bool:
-    """See to each workload that nobody answers for. True if there was any."""
+    """See to each job that nobody answers for. True if there was any."""
     own = (entry for entry in view.entries.values() if entry.owner_uid == ctx.uid)
     in_order = {e.name for e in own if e.waiting and not e.is_placeholder}
     found = False
-    for name in ctx.files.names(active=True):
+    unwatched: list[JobFiles] = []
+    for name in job_store.names(ctx, active=True):
         if name not in in_order:
-            # One workload's damaged files must not keep the owner from the others.
+            # One job's damaged files must not keep the owner from the others.
             with suppress(GpuyardError):
-                found |= settle(ctx, ctx.files.workload(name))
+                found |= _settle(ctx, JobFiles(ctx, name), unwatched)
+    _hand_to_keeper(ctx, unwatched)
     return found
 
 
-def settle(ctx: NodeContext, files: WorkloadFiles) -> bool:
+def settle(ctx: NodeContext, files: JobFiles) -> None:
+    unwatched: list[JobFiles] = []
+    _settle(ctx, files, unwatched)
+    _hand_to_keeper(ctx, unwatched)
+
+
+def _hand_to_keeper(ctx: NodeContext, unwatched: list[JobFiles]) -> None:
+    """Return once their records say what they do."""
+    with suppress(GpuyardError):
+        if unwatched:
+            daemon.ensure(ctx, "keeper")
+        for files in unwatched:
+            if not files.wait_until_watched():
+                break
+
+
+def _settle(ctx: NodeContext, files: JobFiles, unwatched: list[JobFiles]) -> bool:
     with files.locked() as is_unattended:
         if not is_unattended:
             return False
         record = files.load()
         if record is None:
-            files.remove()
+            lifecycle.remove(ctx, files, None)
         elif record.ended:
-            files.retire(record)
-        elif record.is_live and record.backend != "local":
-            from gpuyard.yard.containers.starting import recover
-
-            recover(ctx, files, record)
+            lifecycle.retire(files, record)
         elif record.is_live:
-            _adopt_or_end(ctx, files, record)
+            return _settle_live(LockedJob(ctx, files, record), unwatched)
         elif record.detached:
             # The booking of a start that was cut short goes with its holder. An engine would
             # keep it, though none of its containers has begun.
-            with ctx.ledger.transaction() as ledger:
-                if (stored := ledger.entries.get(record.entry.id)) and not ledger.is_orphan(stored):
-                    return False
-                ledger.delete(record.entry.id)
-                ledger.put(record.entry)
+            view = ctx.ledger.read()
+            if (stored := view.entries.get(record.entry.id)) and not view.is_orphan(stored):
+                return False
+            lifecycle.enqueue(LockedJob(ctx, files, record))
         else:
-            from gpuyard.backends.host.foreground import ENDED_WHILE_WAITING
-
-            ctx.ledger.release(
-                record.entry.id, lambda: files.finish(record, "stopped", None, ENDED_WHILE_WAITING)
-            )
+            files.discard_leftovers(unsure=True)
+            lifecycle.finish(LockedJob(ctx, files, record), ENDED_WHILE_WAITING)
     return True
 
 
-def _adopt_or_end(ctx: NodeContext, files: WorkloadFiles, record: Record) -> None:
-    from gpuyard.backends.host.keeper import STATUS_UNKNOWN
-    from gpuyard.backends.host.launch import start_keeper
+def _settle_live(job: LockedJob, unwatched: list[JobFiles]) -> bool:
+    from gpuyard.backends.host import keeper
 
-    entry = record.entry
-    if judge(entry, ctx.ledger.lifelines.is_held(entry.id)).state == "dead":
-        ctx.ledger.release(entry.id, lambda: files.finish(record, "failed", None, STATUS_UNKNOWN))
-    elif entry.holder.main and entry.holder.main.is_local:
-        with ctx.ledger.transaction() as ledger:
-            lifeline = ctx.ledger.hold(ledger.entries.get(entry.id, entry))
+    ctx, entry = job.ctx, job.record.entry
+    if not keeper.can_be_kept(job.record):
+        return False
+    # A job that has just started is about to be taken by the keeper, and its record is fresh.
+    if not job.files.has(WATCHED) and ctx.ledger.lifelines.is_held(ctx.helper_lifeline("keeper")):
+        job.files.unlock()
+        daemon.ensure(ctx, "keeper")
+        return False
+    if ctx.executor(entry.backend).alive(entry.id, records.handle_of(entry)) is False:
         try:
-            start_keeper(ctx, Charge(files, record, lifeline), None)
+            task = keeper.recovered(job)
+            has_ended = keeper.Keeper(job, task).finish_if_ended()
+            task.close()
         finally:
-            lifeline.close()
+            job.lifeline.close()
+        if has_ended:
+            return True
+    job.files.drop(WATCHED)
+    unwatched.append(job.files)
+    return True

@@ -1,96 +1,65 @@
-"""What comes between a checked workload and its start: images, and a namesake's end."""
+"""Replacing a workload by another of its name, as `apply` does."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import launch, stop
-from gpuyard.backends.host.dry_run import change_by, dry_run
-from gpuyard.backends.host.handle import Handle
-from gpuyard.backends.host.records import JobSpec, Record
+from gpuyard.backends.host import stop
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.job_view import HostJobView
+from gpuyard.backends.host.records import Record
 from gpuyard.backends.host.scheduler import waiting_holder
-from gpuyard.backends.host.submission import Submission, submission_of
+from gpuyard.backends.host.submission import Prepared, prepared_from
+from gpuyard.backends.interface import Report
+from gpuyard.executors.interface import JobSpec
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.errors import CannotStart, EngineError, GpuyardError
 from gpuyard.node.context import NodeContext
 
-if TYPE_CHECKING:
-    from gpuyard.executors.engine.images import OnProgress
-
-
-def fetch_images(
-    ctx: NodeContext, submission: Submission, *, no_wait: bool, report: "OnProgress | None" = None
-) -> Submission:
-    """Before booking, so that no device idles during a pull. Gives the submission to go on with."""
-    if submission.record.backend == "local":
-        return submission
-    from gpuyard.backends.host.images import fitted
-    from gpuyard.executors.engine.prepare import images_here, images_to_pull, pull
-
-    declared = images_here(submission.spec)
-    if names := images_to_pull(submission.spec, declared):
-        if no_wait:
-            dry_run(ctx, submission, no_wait=True, replacing=bool(submission.record.digest))
-        declared |= {name: pull(ctx, submission.spec, name, report) for name in names}
-    return fitted(ctx, submission, declared)
-
 
 @contextmanager
 def making_way(
-    ctx: NodeContext,
-    submission: Submission,
-    *,
-    no_wait: bool,
-    report: "OnProgress | None" = None,
-    tell: Callable[[str], None] = lambda message: None,
-) -> Iterator[Submission | None]:
-    """None if this very workload is queued or running. Otherwise its namesake is removed.
+    ctx: NodeContext, name: str, start: Callable[[Prepared], None], report: Report
+) -> Iterator[None]:
+    """Remove the workload of that name, but for its logs, while its successor is started.
 
-    If the new one then cannot start, replaced containers are started again.
+    If that one cannot start, the replaced one is started again through `start`.
     """
-    name, change = submission.record.entry.name, change_by(ctx, submission)
-    if change == "none":
-        tell(f"{name} is unchanged")
-        yield None
-        return
-    submission = fetch_images(ctx, submission, no_wait=no_wait, report=report)
-    files = ctx.files.workload(name)
+    files = JobFiles(ctx, name)
     old, old_spec = files.load(), None
-    if old and change == "replace":
-        if no_wait:
-            dry_run(ctx, submission, no_wait=True, replacing=True)  # Refuse before stopping it.
-        tell(f"{name} has changed, and is replaced")
+    if old and not old.ended:
         with suppress(GpuyardError):
-            old_spec = files.load_spec() if old.backend != "local" else None
+            # A process may have done its work by now, but a server in containers is missed.
+            old_spec = files.load_spec() if old.containers else None
             # Only the ledger knows of a resize.
             old = replace(old, entry=ctx.ledger.read().entries.get(old.entry.id, old.entry))
 
     def remove_old() -> None:
         if old:
-            stop.remove(Handle(ctx, name), old, may_abandon=old.backend == "local")
+            job = HostJobView(ctx, name, old)
+            stop.remove(job, may_abandon=not old.containers, keeps_logs=True)
 
-    with _standing_in(ctx, old.entry) if old and old.is_live else nullcontext():
+    with _placeholder(ctx, old.entry) if old and old.is_live else nullcontext():
         try:
             remove_old()
-            yield submission
+            yield
         except KeyboardInterrupt:
             if old and old_spec:
                 remove_old()
                 if files.load() is None:
-                    tell(_restore(ctx, old, old_spec))
+                    report.note(_restore(ctx, old, old_spec, start))
             raise
         except (CannotStart, EngineError) as error:
             if old and old_spec and files.load() is None:
-                error.remedy = f"{error.remedy} {_restore(ctx, old, old_spec)}".strip()
+                error.remedy = f"{error.remedy} {_restore(ctx, old, old_spec, start)}".strip()
             raise
 
 
 @contextmanager
-def _standing_in(ctx: NodeContext, old: Entry) -> Iterator[None]:
-    """Or whoever waits would get the devices between the old workload and the new."""
+def _placeholder(ctx: NodeContext, old: Entry) -> Iterator[None]:
+    """Keep the old workload's devices from other waiters until the new one has been queued."""
     entry_id = os.urandom(8).hex()
     held = tuple(grant.planned_id for grant in old.grants or ())
     entry = replace(
@@ -112,13 +81,14 @@ def _standing_in(ctx: NodeContext, old: Entry) -> Iterator[None]:
             lifeline.close()
 
 
-def _restore(ctx: NodeContext, old: Record, spec: JobSpec) -> str:
+def _restore(
+    ctx: NodeContext, old: Record, spec: JobSpec, start: Callable[[Prepared], None]
+) -> str:
     try:
-        again = submission_of(ctx, spec, old.backend, {}, detached=True)
+        again = prepared_from(ctx, replace(spec, executor=old.backend), {}, detached=True)
         entry = replace(again.record.entry, requests=old.entry.requests)
         record = replace(again.record, entry=entry, digest=old.digest, terms=old.terms)
-        again = replace(again, record=record)
-        launch.submit(ctx, again, no_wait=False)
+        start(replace(again, record=record))
     except GpuyardError as error:
         return f"The previous {old.entry.name} did not start again: {error.cause}"
     return f"The previous {old.entry.name} was started again."

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from gpuyard.access.limits import file_name
 from gpuyard.access.shares import Share
 from gpuyard.ledger.entries import Entry
-from gpuyard.ledger.folder import state_errors
 from gpuyard.model import checks
 from gpuyard.model.errors import GpuyardError, InvalidField, InvalidInput, NeverFits, NoRoom
 from gpuyard.model.requests import Gpus, Grant, Request
@@ -22,6 +21,7 @@ from gpuyard.node.usage import observe
 from gpuyard.placement.filters import memory_room_bytes
 from gpuyard.placement.host import IDLE, Host
 from gpuyard.queueing.quotas import Accounts, memory_of
+from gpuyard.system.failures import state_errors
 
 # The limiter reads its limits again when they are 100 ms old, by a clock that may lag a tick.
 _SETTLE_SECONDS = 0.15
@@ -67,8 +67,8 @@ def resize(
 
 @contextmanager
 def _alone(ctx: NodeContext) -> Iterator[None]:
-    with state_errors(ctx.files.shown_path):
-        fd = os.open(f"{ctx.files.path}/workloads", os.O_RDONLY | os.O_DIRECTORY)
+    with state_errors(ctx.user_folder.shown_path):
+        fd = os.open(f"{ctx.user_folder.path}/workloads", os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpuyard.backends.host.images import held_to, idle_grant
 from gpuyard.backends.host.scheduler import preview
-from gpuyard.backends.host.submission import Submission
+from gpuyard.backends.host.submission import Prepared
 from gpuyard.images import runners
 from gpuyard.images.catalogue import own_platform
 from gpuyard.model.containers import ImageChoice
@@ -13,22 +13,22 @@ from gpuyard.model.errors import UnfitImage
 from gpuyard.node.context import NodeContext
 
 
-def resolved(ctx: NodeContext, submission: Submission) -> Submission:
+def resolved(ctx: NodeContext, prepared: Prepared) -> Prepared:
     """Before the pull, and so before the booking."""
-    workload = submission.spec.workload
+    workload = prepared.spec.workload
     tags = {x.name: tag for _, x, _ in workload.members() if (tag := runners.parse(x.image or ""))}
-    cards = {name: idle_grant(submission, name) for name in tags}
+    cards = {name: idle_grant(prepared, name) for name in tags}
     choices: dict[str, ImageChoice] = {}
     # Those without a device come last, and share the pull of one that has.
     for name in sorted(tags, key=lambda name: not cards[name]):
         asked = str(tag := tags[name])
         if cards[name]:
-            submission, found = _for_a_request(ctx, submission, name, tag, cards[name][0])
+            prepared, found = _for_a_request(ctx, prepared, name, tag, cards[name][0])
         elif twin := next((each for each in choices.values() if each.asked == asked), None):
             found = runners.Resolved(twin.image, f"as for the container {twin.container}")
         elif not tag.is_open:
             found = runners.Resolved(asked, "as written, since it asks for no device")
-        elif devices := submission.inventory.devices:
+        elif devices := prepared.inventory.devices:
             found = runners.resolve(tag, devices[0], own_platform())
         else:
             raise UnfitImage(
@@ -36,21 +36,21 @@ def resolved(ctx: NodeContext, submission: Submission) -> Submission:
             )
         choices[name] = found.as_choice(name, tag)
     images = {name: choice.image for name, choice in choices.items()}
-    statuses = (replace(x, image=images.get(x.name, x.image)) for x in submission.record.containers)
+    statuses = (replace(x, image=images.get(x.name, x.image)) for x in prepared.record.containers)
     return replace(
-        submission,
-        spec=replace(submission.spec, workload=workload.with_images(images)),
-        record=replace(submission.record, containers=tuple(statuses)),
+        prepared,
+        spec=replace(prepared.spec, workload=workload.with_images(images)),
+        record=replace(prepared.record, containers=tuple(statuses)),
         images=tuple(choices.values()),
     )
 
 
 def _for_a_request(
-    ctx: NodeContext, submission: Submission, name: str, tag: runners.Tag, usual: Device
-) -> tuple[Submission, runners.Resolved]:
+    ctx: NodeContext, prepared: Prepared, name: str, tag: runners.Tag, usual: Device
+) -> tuple[Prepared, runners.Resolved]:
     by_card: dict[str, runners.Resolved] = {}
     failures: dict[str, UnfitImage] = {}
-    for card in (usual, *submission.inventory.devices):
+    for card in (usual, *prepared.inventory.devices):
         try:
             by_card[card.id] = runners.resolve(tag, card, own_platform())
         except UnfitImage as error:
@@ -58,7 +58,7 @@ def _for_a_request(
     possible = []
     for image in dict.fromkeys(each.image for each in by_card.values()):
         ids = {card_id for card_id, each in by_card.items() if each.image == image}
-        if granted := idle_grant(held := held_to(submission, name, ids), name):
+        if granted := idle_grant(held := held_to(prepared, name, ids), name):
             possible.append((held, by_card[granted[0].id]))
     if not possible:
         raise failures.get(usual.id) or UnfitImage(

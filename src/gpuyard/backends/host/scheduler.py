@@ -1,4 +1,4 @@
-"""Taking a turn at the ledger, and sleeping until the next one could matter.
+"""One scheduling pass over the ledger, and sleeping until the next one could matter.
 
 Every waiting process books only for itself. The first in the queue also keeps watch for all:
 it hears of each change, and wakes those whose turn has come.
@@ -8,28 +8,31 @@ import os
 import select
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.backends.host.records import handle_of
 from gpuyard.inputs.rules import Rules
 from gpuyard.ledger import timings
 from gpuyard.ledger.claims import ClaimClash
 from gpuyard.ledger.entries import Entry, Holder
-from gpuyard.ledger.folder import state_errors
 from gpuyard.ledger.ledger import Transaction, View
 from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.devices import Inventory
-from gpuyard.model.errors import InvalidField, WaitTimeout
+from gpuyard.model.errors import GpuyardError, InvalidField, NeverFits, StateHindered, WaitTimeout
 from gpuyard.node import partitions
 from gpuyard.node.context import NodeContext
-from gpuyard.node.usage import Usage, observe
-from gpuyard.placement.host import Host
+from gpuyard.node.usage import observe
+from gpuyard.placement.allocator import place_together
+from gpuyard.placement.host import Host, Usage, Use
 from gpuyard.placement.refusal import Refusal
 from gpuyard.queueing.order import Schedule, schedule
 from gpuyard.queueing.quotas import Accounts
-from gpuyard.system.procfs import ProcessId
+from gpuyard.system import procfs
+from gpuyard.system.failures import state_errors
+from gpuyard.system.procfs import WORKLOAD_VARIABLE, ProcessId
 
 # Nothing announces that an outside program has freed memory or that a card has recovered.
 _HARDWARE_CHECK_SECONDS = 1
@@ -63,7 +66,7 @@ class SchedulingPass(Struct, frozen=True, kw_only=True):
 def preview(
     view: View, inventory: Inventory, rules: Rules, arriving: Entry | None = None
 ) -> Schedule:
-    """What a turn would decide now."""
+    """Return what a pass would decide now."""
     host, bookings = Host(inventory), view.bookings()
     accounts, usage = Accounts(host, rules, bookings), observe(host, bookings, claimed=view.claimed)
     return schedule(host, usage, _queue(view, arriving), time.time(), accounts)
@@ -85,14 +88,15 @@ def schedule_pass(
     *,
     own: Entry | None = None,
     before_waiting: Callable[[Refusal], None] = lambda refusal: None,
+    most_bookings: int = 1,
 ) -> SchedulingPass:
-    """Choose and book in one transaction: for `own`, or else for all of this supervisor's.
+    """Choose and book in one transaction: for `own`, or else for this supervisor's waiters.
 
     If `own` must wait and is not in the ledger, `before_waiting` takes its lifeline or refuses.
     """
     while True:
         with suppress(ClaimClash):
-            return _schedule_pass(ctx, inventory, own, before_waiting)
+            return _schedule_pass(ctx, inventory, own, before_waiting, most_bookings)
         # For different times, so that the two who clashed do not clash again.
         time.sleep(_LONGEST_BACKOFF_SECONDS * os.urandom(1)[0] / 255)
 
@@ -102,9 +106,10 @@ def _schedule_pass(
     inventory: Inventory,
     own: Entry | None,
     before_waiting: Callable[[Refusal], None],
+    most_bookings: int,
 ) -> SchedulingPass:
     began_at, rules = time.monotonic(), ctx.rules()
-    waiter = own.holder.lifeline if own else ctx.supervisor_lifeline
+    waiter = own.holder.lifeline if own else ctx.helper_lifeline("supervisor")
     bookings: list[Booking] = []
     with ExitStack() as undo:
         with ctx.ledger.transaction() as ledger:
@@ -117,12 +122,13 @@ def _schedule_pass(
             plan = schedule(host, usage, queue, time.time(), accounts)
             others = []
             for entry in (entry for entry in queue if entry.id in plan.admitted):
-                if entry.id == own.id if own else entry.holder.lifeline == waiter:
+                is_ours = entry.id == own.id if own else entry.holder.lifeline == waiter
+                if is_ours and len(bookings) < most_bookings:
                     booked = _book(ledger, host, entry, plan, usage)
                     lifeline = ctx.ledger.hold(booked)
                     undo.callback(lifeline.close)
                     bookings.append(Booking(booked, lifeline, inventory))
-                else:
+                elif not is_ours:
                     others.append(entry.holder.lifeline)
             if bookings:
                 ledger.check_claims()
@@ -131,6 +137,8 @@ def _schedule_pass(
                 timings.record(ctx.folder, time.monotonic() - began_at, waits)
             if own and own.id not in ledger.entries:
                 before_waiting(plan.refused[own.id])
+                if not own.holder.durable:
+                    _check_parents_leave_room(host, ledger, own)
                 ledger.put(own)
         undo.pop_all()
     for booking in bookings:
@@ -153,6 +161,31 @@ def _check_name_is_free(view: View, own: Entry) -> None:
         raise InvalidField(
             "name", f"you already have a workload or lease named {own.name}", "Choose another."
         )
+
+
+def _check_parents_leave_room(host: Host, view: View, own: Entry) -> None:
+    """Refuse a wait that could only end after a job that this very process belongs to."""
+    lineage = {(each.pid, each.start_ticks) for each in procfs.lineage(os.getpid())}
+    parents = [
+        entry
+        for entry in view.bookings()
+        if (main := entry.holder.main)
+        and (
+            entry.id == os.environ.get(WORKLOAD_VARIABLE)
+            or (main.is_local and (main.pid, main.start_ticks) in lineage)
+        )
+    ]
+    uses: dict[str, Use] = {}
+    for entry in parents:
+        host.book(uses, entry.grants or (), entry.title)
+    if parents and isinstance(placed := place_together(host, uses, own.requests), Refusal):
+        if not isinstance(place_together(host, {}, own.requests), Refusal):
+            raise NeverFits(
+                f"{placed.request.describe()} could only start after the job that it runs in has "
+                f"ended ({placed.describe()})",
+                "Add --detach, or run the command directly on that job's devices.",
+                placed.reasons(),
+            )
 
 
 def _book(ledger: Transaction, host: Host, entry: Entry, plan: Schedule, usage: Usage) -> Entry:
@@ -217,13 +250,21 @@ def sleep(ctx: NodeContext, watch: Watch, own: Lifeline | None = None) -> None:
 
 
 def release_orphans(ctx: NodeContext, view: View) -> bool:
-    """Ask the engine about containers that no keeper watches. True if any had ended."""
-    orphans = list(filter(view.is_orphan, view.bookings()))
-    if not orphans:
-        return False
-    from gpuyard.yard.containers.debris import release_ended
+    """Free the bookings, anyone's, that no keeper holds and whose containers have ended.
 
-    return release_ended(ctx, orphans)
+    True if there was any.
+    """
+    ended = []
+    for entry in filter(view.is_orphan, view.bookings()):
+        with suppress(GpuyardError):
+            if ctx.executor(entry.backend).alive(entry.id, handle_of(entry)) is False:
+                ended.append(entry)
+    with suppress(GpuyardError), ctx.ledger.transaction() if ended else nullcontext() as ledger:
+        for entry in ended:
+            if ledger and entry.id in ledger.entries and ledger.is_orphan(entry):
+                ledger.delete(entry.id)
+        return bool(ledger and ledger.changed)
+    return False
 
 
 def waiting_holder(entry_id: str) -> Holder:
@@ -239,7 +280,9 @@ def wait_for_booking(
     no_wait: bool,
     timeout_seconds: float | None = None,
     on_queued: Callable[[Refusal], None] = lambda refusal: None,
+    tell: Callable[[str], None] = lambda message: None,
 ) -> Booking:
+    """Wait in the queue, in this very process, until the entry is booked."""
     deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
     held: list[Lifeline] = []
 
@@ -248,19 +291,36 @@ def wait_for_booking(
             raise refusal.error()
         held.append(ctx.ledger.lifelines.hold(entry.holder.lifeline))
 
+    def next_pass() -> SchedulingPass:
+        """A ledger that is locked or on a full disk costs a waiter time, but not its place."""
+        told = ""
+        while True:
+            try:
+                fresh = ctx.inventory()
+                held[-1].drain()
+                return schedule_pass(ctx, fresh, own=entry, before_waiting=before_waiting)
+            except StateHindered as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if error.cause != told:
+                    tell(f"{entry.name} waits on: {(told := error.cause)}")
+                time.sleep(_HARDWARE_CHECK_SECONDS)
+
     try:
-        turn = schedule_pass(ctx, inventory, own=entry, before_waiting=before_waiting)
-        if not turn.bookings:
-            on_queued(turn.refused[entry.id])
-        while not turn.bookings:
+        result = schedule_pass(ctx, inventory, own=entry, before_waiting=before_waiting)
+        if not result.bookings:
+            on_queued(result.refused[entry.id])
+        while not result.bookings:
             left_seconds = deadline - time.monotonic()
             if left_seconds <= 0:
-                why = turn.refused[entry.id].describe()
-                raise WaitTimeout(f"no room within {timeout_seconds:g} s ({why})")
-            if not release_orphans(ctx, turn.view):
-                seconds = min(turn.watch.seconds, left_seconds)
-                sleep(ctx, replace(turn.watch, seconds=seconds), held[-1])
-            turn = schedule_pass(ctx, ctx.inventory(), own=entry, before_waiting=before_waiting)
+                refusal = result.refused.get(entry.id)
+                why = f" ({refusal.describe()})" if refusal else ""
+                raise WaitTimeout(f"no room within {timeout_seconds:g} s{why}")
+            if not release_orphans(ctx, result.view):
+                seconds = min(result.watch.seconds, left_seconds)
+                with suppress(StateHindered):
+                    sleep(ctx, replace(result.watch, seconds=seconds), held[-1])
+            result = next_pass()
     except BaseException:
         if held:
             ctx.ledger.release(entry.id)
@@ -268,15 +328,16 @@ def wait_for_booking(
     finally:
         for lifeline in held:
             lifeline.close()
-    try:
-        return with_partitions(ctx, turn.bookings[0])
-    except BaseException:
-        ctx.ledger.give_up(entry.id)
-        turn.bookings[0].lifeline.close()
-        partitions.sweep(ctx)
-        raise
+    return result.bookings[0]
 
 
 def with_partitions(ctx: NodeContext, booking: Booking) -> Booking:
-    entry, inventory = partitions.provide(ctx, booking.entry, booking.inventory)
+    """Make the partitions of a booking that is no job's, or give it up."""
+    try:
+        entry, inventory = partitions.provide(ctx, booking.entry, booking.inventory)
+    except BaseException:
+        ctx.ledger.give_up(booking.entry.id)
+        booking.lifeline.close()
+        partitions.sweep(ctx)
+        raise
     return Booking(entry, booking.lifeline, inventory)

@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from gpuyard.backends.host import job_store, revive
+from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.records import Record
 from gpuyard.backends.host.scheduler import preview
 from gpuyard.hardware.detection import read_host
@@ -38,9 +40,9 @@ def statuses_and_view(
     owners: Owners | None = None,
 ) -> tuple[list[Status], View]:
     records = []
-    for name in ctx.files.names(active=not include_ended):
+    for name in job_store.names(ctx, active=not include_ended):
         with suppress(StateError):  # `get` on it says what is wrong.
-            records.append(ctx.files.workload(name).load())
+            records.append(JobFiles(ctx, name).load())
     view = ctx.ledger.read()
     statuses = _describe(
         ctx, view, list(filter(None, records)), list(view.entries.values()), inventory, owners
@@ -49,15 +51,8 @@ def statuses_and_view(
     return sorted(shown, key=lambda status: status.submitted_at), view
 
 
-def select(
-    statuses: Sequence[Status], namespace: str | None, selector: Mapping[str, str | None]
-) -> list[Status]:
-    in_namespace = (status for status in statuses if namespace in (None, status.namespace))
-    return [status for status in in_namespace if names.matches(status.labels, selector)]
-
-
 def get_status(ctx: NodeContext, name: str) -> Status:
-    record = ctx.files.workload(name).load()
+    record = JobFiles(ctx, name).load()
     view = ctx.ledger.read()
     named = sorted(
         (entry for entry in view.entries.values() if entry.name == name and not record),
@@ -81,7 +76,7 @@ def not_found(ctx: NodeContext, name: str, view: View) -> NotFound:
                 f"{name} is a lease, which has no process or log of its own",
                 "It ends when the program that took it releases it or exits.",
             )
-    close = suggest(name, ctx.files.names(active=False))
+    close = suggest(name, job_store.names(ctx, active=False))
     return NotFound(
         f"there is no workload named {name}",
         close if close.startswith("Did") else "`gpuyard ps --all` lists them.",
@@ -101,7 +96,7 @@ def _describe(
     for record in records:
         latest: Record | None = record
         if not record.ended and record.entry.id not in view.entries:
-            latest = ctx.files.workload(record.entry.name).load()
+            latest = JobFiles(ctx, record.entry.name).load()
         if (
             latest
             and latest.entry.id == record.entry.id
@@ -141,6 +136,8 @@ def _describe(
             message = texts[shared] = texts.get(shared) or refused[key].describe()
         elif entry.waiting and entry.retries_at > time.time():
             message = "its start failed, and will be tried again"
+        elif key in own and entry.waiting and key in view.entries and view.is_away(entry):
+            message = _why_on_hold(ctx, entry)
         elif key in view.entries:
             message = _NOTES.get(view.verdicts[key].state, hindrance * entry.waiting)
         status = replace(
@@ -152,6 +149,15 @@ def _describe(
         status = _with_record(status, own[key]) if key in own else status
         statuses.append(_with_intruders(status, intruders) if key in used else status)
     return statuses
+
+
+def _why_on_hold(ctx: NodeContext, entry: Entry) -> str:
+    if lacking := entry.holder.durable and revive.lacking_for(ctx, entry):
+        return (
+            f"its supervisor is gone, and this login lacks the {lacking} that it was submitted "
+            "with; any gpuyard command in a login that has them resumes it"
+        )
+    return _NOTES["away"]
 
 
 def _with_intruders(status: Status, intruders: Mapping[str, Sequence[str]]) -> Status:
@@ -185,7 +191,7 @@ def _beside(grant: Grant, overbooked: Mapping[str, str]) -> Grant:
 
 
 _NOTES = {
-    "away": "its waiting process is gone or suspended, so others go first until that is back",
+    "away": "its waiting process is gone or stuck, so others go first until that is back",
     "unknown": "its processes cannot be seen from here, so it keeps its devices",
 }
 
@@ -218,7 +224,9 @@ def _with_record(status: Status, record: Record) -> Status:
         pid=main.pid if main else None,
         started_at=_time(record.started_at),
         ports=record.ports,
-        restarts=sum(container.restarts for container in record.containers),
+        reason=record.reason,
+        attempt=record.attempt,
+        restarts=record.restarts + sum(container.restarts for container in record.containers),
         containers=record.containers,
         labels=record.labels,
         annotations=record.annotations,

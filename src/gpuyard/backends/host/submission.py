@@ -7,14 +7,18 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.access.allocation import allocation_of, allowed_env
-from gpuyard.access.edits import Edits, check_extras, edits_for
-from gpuyard.backends.host.records import JobSpec, Record
+from gpuyard import executors
+from gpuyard.access.allocation import allocation_of
+from gpuyard.access.edits import check_extras
+from gpuyard.backends.host import launch
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.records import Record
 from gpuyard.backends.host.scheduler import waiting_holder
-from gpuyard.executors.process import plan as local
+from gpuyard.backends.interface import Change, RunOptions
+from gpuyard.executors.caller import Caller
+from gpuyard.executors.interface import JobSpec
 from gpuyard.hardware.partitioning import may_partition
 from gpuyard.ledger.entries import Entry, Holder
-from gpuyard.model import checks
 from gpuyard.model.containers import ImageChoice
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
@@ -22,8 +26,7 @@ from gpuyard.model.names import qualify
 from gpuyard.model.requests import NO_GPUS, Gpus, Request, Steps
 from gpuyard.model.statuses import ContainerStatus
 from gpuyard.model.text import valid_unicode
-from gpuyard.model.workloads import BACKENDS, Workload
-from gpuyard.node import shares
+from gpuyard.model.workloads import Workload
 from gpuyard.node.context import NodeContext
 from gpuyard.placement.allocator import place_together
 from gpuyard.placement.host import Host
@@ -32,7 +35,9 @@ from gpuyard.placement.resolve import check_steps, resolve
 from gpuyard.queueing.quotas import place_alone
 
 
-class Submission(Struct, frozen=True):
+class Prepared(Struct, frozen=True):
+    """A job that has been checked against this host, and not yet stored."""
+
     record: Record
     spec: JobSpec
     inventory: Inventory
@@ -99,7 +104,7 @@ def new_entry(
     entry_id = os.urandom(8).hex()
     namespace = namespace or ctx.namespace
     now = time.time()
-    supervised = Holder(lifeline=ctx.supervisor_lifeline, durable=True)
+    supervised = Holder(lifeline=ctx.helper_lifeline("supervisor"), durable=True)
     return Entry(
         id=entry_id,
         # Not from the command: everyone can read the name.
@@ -117,63 +122,35 @@ def new_entry(
 def _unused_name(ctx: NodeContext, kind: str, namespace: str) -> str:
     while True:
         name = qualify(f"{kind}-{os.urandom(3).hex()}", namespace)
-        if not os.path.exists(ctx.files.workload(name).path):
+        if not JobFiles(ctx, name).exists():
             return name
 
 
-def prepare(
-    ctx: NodeContext,
-    workload: Workload,
-    caller: local.Caller,
-    *,
-    detached: bool,
-    remove: bool = False,
-    on: str | None = None,
-    stdin: bool = False,
-    tty: bool = False,
-) -> Submission:
+def prepare(ctx: NodeContext, workload: Workload, options: RunOptions) -> Prepared:
     """Check all that can be checked, and change nothing."""
-    caller_env, caller = caller.env, caller.without_parents_choices()
-    if on is not None:
-        checks.check_choice(on, "on", BACKENDS)
     if ctx.settings.mirror:
         from gpuyard.executors.mirror.rules import check_name
 
         check_name(workload)
-    if on == "local" or not (on or any(each.image for _, each, _ in workload.members())):
-        local.check(workload, caller)
-        spec, backend = JobSpec(workload, caller), "local"
-    else:
-        from gpuyard.executors.engine.prepare import order_for
-
-        spec, backend = order_for(ctx, workload, caller, on, stdin=stdin, tty=tty)
-    submission = submission_of(ctx, spec, backend, caller_env, detached=detached, remove=remove)
-    if ctx.settings.runner_images and any(
-        "runner:" in x.image for x in submission.record.containers
-    ):
-        from gpuyard.backends.host.runner_images import resolved
-
-        submission = resolved(ctx, submission)
-    gpus, entry = workload.main.gpus, submission.record.entry
-    if backend == "local" and gpus and gpus.isolation == "library":
-        grants = place_together(Host(submission.inventory), {}, entry.requests)
+    name = options.on or executors.default_name(ctx.settings, has_image=workload.has_image)
+    caller = Caller.current(options.env).without_parents_choices()
+    spec = ctx.executor(name).prepare(workload, caller, options.streams)
+    prepared = prepared_from(ctx, spec, options.env, detached=options.streams.detached)
+    record = replace(prepared.record, remove_when_ended=options.remove_when_ended)
+    if any(each.gpus and each.gpus.isolation == "library" for _, each, _ in workload.members()):
+        grants = place_together(Host(prepared.inventory), {}, record.entry.requests)
         if not isinstance(grants, Refusal):
-            record = replace(submission.record, entry=replace(entry, grants=grants))
-            planned = plan_for(ctx, record, spec, submission.inventory)
-            shares.refuse_if_required(gpus, planned.limiter_obstacle)
-    return submission
+            booked = replace(record, entry=replace(record.entry, grants=grants))
+            plan = launch.plan_for(ctx, booked, spec, prepared.inventory)
+            launch.refuse_unenforced(spec, plan.obstacles)
+    return replace(prepared, record=record)
 
 
-def submission_of(
-    ctx: NodeContext,
-    spec: JobSpec,
-    backend: str,
-    caller_env: Mapping[str, str],
-    *,
-    detached: bool,
-    remove: bool = False,
-) -> Submission:
+def prepared_from(
+    ctx: NodeContext, spec: JobSpec, caller_env: Mapping[str, str], *, detached: bool
+) -> Prepared:
     workload, inventory = spec.workload, ctx.inventory()
+    runs_containers = ctx.executor(spec.executor).runs_containers
     requests, waiting = [], []
     for field, container, role in workload.members():
         try:
@@ -183,7 +160,7 @@ def submission_of(
                 container.name,
                 inventory,
                 caller_env,
-                is_local_process=backend == "local",
+                is_local_process=not runs_containers,
             )
         except InvalidField as error:
             raise error.under(f"{field}.gpus") from None
@@ -207,48 +184,37 @@ def submission_of(
     if any(request.count != 0 for request in requests):
         limit_seconds = ctx.rules().of(ctx.uid).time_limit_seconds(limit_seconds)
     record = Record(
-        entry=replace(entry, backend=backend, time_limit_seconds=limit_seconds),
+        entry=replace(entry, backend=spec.executor, time_limit_seconds=limit_seconds),
         command=tuple(map(valid_unicode, (*main.program("(script)"), *main.args))),
         detached=detached,
-        remove_when_ended=remove,
+        supervisor=entry.holder.lifeline if detached else "",
+        restart="no" if runs_containers else main.restart or workload.restart,
         grace_seconds=ctx.settings.grace_seconds if grace_seconds is None else grace_seconds,
         labels={key: valid_unicode(text) for key, text in workload.labels.items()},
         annotations={key: valid_unicode(text) for key, text in workload.annotations.items()},
         terms=ctx.settings.share_terms(),
         containers=tuple(waiting),
-        client=None if detached or backend == "local" else entry.holder.steward,
+        client=entry.holder.steward,
     )
-    return Submission(record, spec, inventory)
+    return Prepared(record, spec, inventory)
 
 
-def with_digest(submission: Submission) -> Submission:
-    spec = submission.spec
-    if spec.target:
-        place = spec.target["engine"]["address"]
-    else:
-        place = local.plan(spec.workload, spec.caller, Edits(env={})).working_dir
+def with_digest(ctx: NodeContext, prepared: Prepared) -> Prepared:
+    place = ctx.executor(prepared.record.backend).place_of(prepared.spec)
     # Not of the images that were chosen, which depend on the cards that are free.
-    asked = spec.workload.with_images({each.container: each.asked for each in submission.images})
-    return replace(submission, record=replace(submission.record, digest=asked.digest(place)))
+    asked = prepared.spec.workload.with_images({x.container: x.asked for x in prepared.images})
+    return replace(prepared, record=replace(prepared.record, digest=asked.digest(place)))
 
 
-def plan_for(
-    ctx: NodeContext, record: Record, spec: JobSpec, inventory: Inventory
-) -> local.LocalPlan:
-    """The one plan that a dry run prints and a real run starts."""
-    workload, caller, grants = spec.workload, spec.caller, record.entry.grants
-    gpus = workload.containers[0].gpus or NO_GPUS
-    edits = Edits(env={})
-    if grants is not None:
-        edits = edits_for(grants, gpus, inventory, ctx.vendors, record.terms.device_variables)
-        edits = replace(edits, env=edits.env | allowed_env(record.entry.requests[0]))
-    planned = local.plan(workload, caller, edits)
-    share = shares.plan_share(ctx, record.entry, record.terms, grants or (), gpus, inventory)
-    if not share:
-        return planned
-    if obstacle := shares.host_obstacle(share, shares.LOADER_SEPARATORS):
-        return replace(planned, limiter_obstacle=obstacle)
-    # Even if the command itself cannot load the limiter, what it starts may.
-    obstacle = local.limiter_obstacle(planned, caller, share)
-    planned = local.plan(workload, caller, replace(edits, share=share))
-    return replace(planned, limiter_obstacle=obstacle)
+def change_by(ctx: NodeContext, new: Record) -> Change:
+    """Say what applying a record would do to a live workload of its name."""
+    old = JobFiles(ctx, new.entry.name).load() if new.digest else None
+    if old is None or old.ended:
+        return "create"
+    if not old.digest:
+        raise InvalidField(
+            "name",
+            f"{new.entry.name} is {old.state}, and came from `run`, not from a file",
+            "Choose another name, or stop that one first.",
+        )
+    return "none" if old.digest == new.digest else "replace"

@@ -1,107 +1,125 @@
-"""The supervisor: one process per user, waiting on behalf of all their detached workloads.
+"""The supervisor: it waits on behalf of a user's detached jobs, and starts each at its turn.
 
-It starts on demand and ends when none is left waiting or has a time limit. It holds no state of
-its own, and the keepers that it starts do not depend on it, so it can be killed at any moment.
+There is one for each session, since a job inherits groups and limits that no process can raise.
+It ends when none of its jobs waits and none has a time limit. It holds no state of its own, so it
+can be killed at any moment.
 """
 
-import os
-import signal
+import threading
 import time
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import daemon, launch
+from gpuyard.backends.host import daemon, launch, lifecycle, revive
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.reconcile import settle_all
 from gpuyard.backends.host.scheduler import Booking, Watch, release_orphans, schedule_pass, sleep
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.ledger import View
-from gpuyard.model.errors import GpuyardError, StateError, StateHindered
+from gpuyard.ledger.lifelines import Lifeline
+from gpuyard.model.errors import GpuyardError, Hindered, StateError
+from gpuyard.model.statuses import Observation
 from gpuyard.node.context import NodeContext
-from gpuyard.system import libc
+from gpuyard.system import session
 
 _RETRY_SECONDS = 2
 _LOCK_WAIT_SECONDS = 5
-_LONGEST_SLEEP_SECONDS = 300
+# Each start takes a thread and some descriptors.
+_MOST_STARTS = 16
+_KEEPER_CHECK_SECONDS = 2
 
 
-def supervise(ctx: NodeContext, lock_fd: int, ready: daemon.Ready) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    # It starts jobs for many callers, so the first one's memory policy must not pass to them all.
-    libc.unbind_memory()
-    lifeline = ctx.ledger.lifelines.hold(ctx.supervisor_lifeline)
-    ready()
-    while not ctx.files.is_deleted:
+def serve(ctx: NodeContext, lifeline: Lifeline) -> None:
+    """Start this session's waiters as their turns come, and return when there is nothing to do."""
+    starts: set[str] = set()
+    while not ctx.user_folder.is_deleted:
+        if session.installation() != session.LOADED_FROM:
+            return _make_way(ctx, lifeline)
         try:
-            began_at = time.time()
-            turn = schedule_pass(ctx, ctx.inventory())
-            if [booking for booking in turn.bookings if not _start(ctx, booking)]:
-                time.sleep(_RETRY_SECONDS)
+            if watch := _pass(ctx, lifeline, starts):
+                sleep(ctx, watch, lifeline)
                 continue
-            settle_all(ctx, turn.view)
-            if release_orphans(ctx, turn.view):
-                continue
-            limits = _watch_limits(ctx, turn.view)
-            if waiters := _waiters(ctx, turn.view):
-                retry_times = (e.retries_at for e in waiters if e.retries_at > began_at)
-                seconds = min(turn.watch.seconds, (limits or turn.watch).seconds)
-                seconds = min([seconds, *(at - time.time() for at in retry_times)])
-                sleep(ctx, replace(turn.watch, seconds=seconds), lifeline)
-                continue
-            if limits:
-                sleep(ctx, limits, lifeline)
-                continue
-            # Let go before the last look: a submitter that then finds the lock free starts
+            # Let go before the last look: a submitter that then finds the lifeline free starts
             # another supervisor, and one that found it held has already written its entry.
-            os.close(lock_fd)
-            lock_fd = -1
-            view = ctx.ledger.read()
-            if not (_waiters(ctx, view) or daemon.timed_bookings(ctx, view)):
-                return
-        except GpuyardError:
+            lifeline.close()
+            with ctx.ledger.transaction() as ledger:
+                has_work = _waiters(ctx, ledger) or revive.timed_bookings(ctx, ledger)
+                retaken = daemon.take(ctx, "supervisor") if has_work else None
+            if retaken is None:
+                return None
+            lifeline = retaken
+        except (GpuyardError, OSError) as error:
             # A full disk or a damaged ledger, which every command reports. The queue can wait.
+            daemon.log(ctx, "the queue is held up", error)
+            if lifeline.fd < 0:
+                return None
             time.sleep(_RETRY_SECONDS)
-        if lock_fd < 0:
-            if (retaken := daemon.take_supervisor_lock(ctx)) is None:
-                return
-            lock_fd = retaken
+    return None
+
+
+def _make_way(ctx: NodeContext, lifeline: Lifeline) -> None:
+    """Leave the waiters to the installation that has replaced ours. Its supervisor adopts them."""
+    lifeline.close()
+    if session.installation():
+        daemon.spawn(ctx, "supervisor", None)
+
+
+def _pass(ctx: NodeContext, lifeline: Lifeline, starts: set[str]) -> Watch | None:
+    """Start what is due, and say what to sleep on. None if there is nothing left to wait for."""
+    began_at, inventory = time.time(), ctx.inventory()
+    lifeline.drain()
+    result = schedule_pass(ctx, inventory, most_bookings=_MOST_STARTS - len(starts))
+    for booking in result.bookings:
+        starts.add(booking.entry.id)
+        threading.Thread(target=_start, args=(ctx, booking, starts)).start()
+    settle_all(ctx, result.view)
+    if release_orphans(ctx, result.view):
+        return Watch(seconds=0)
+    revive.revive_supervisor(ctx, result.view)
+    seconds = result.watch.seconds
+    if timed := revive.timed_bookings(ctx, result.view):
+        seconds = min(seconds, _KEEPER_CHECK_SECONDS)
+    if waiters := _waiters(ctx, result.view):
+        pauses = (e.retries_at - time.time() for e in waiters if e.retries_at > began_at)
+        return replace(result.watch, seconds=min([seconds, *pauses]))
+    return Watch(seconds=seconds) if timed or starts else None
 
 
 def _waiters(ctx: NodeContext, view: View) -> list[Entry]:
-    return [e for e in view.entries.values() if e.holder.lifeline == ctx.supervisor_lifeline]
+    own = ctx.helper_lifeline("supervisor")
+    return [entry for entry in view.entries.values() if entry.holder.lifeline == own]
 
 
-def _watch_limits(ctx: NodeContext, view: View) -> Watch | None:
-    """Until the first time limit is up, or one of those workloads ends."""
-    if not (timed := daemon.timed_bookings(ctx, view)):
-        return None
-    first_end = min((e.granted_at or 0) + (e.time_limit_seconds or 0) for e in timed)
-    held = [e.holder.lifeline for e in timed if view.verdicts[e.id].state == "held"]
-    seconds = min(first_end - time.time(), _LONGEST_SLEEP_SECONDS) * (len(held) == len(timed))
-    return Watch(lifelines=held, seconds=max(seconds, _RETRY_SECONDS))
-
-
-def _start(ctx: NodeContext, booking: Booking) -> bool:
-    """The ledger only says whose turn it is. What runs comes from the owner's own files.
-
-    False if the disk failed, so that the workload may still have to be put back in the queue.
-    """
-    is_handed_over, is_settled = False, True
+def _start(ctx: NodeContext, booking: Booking, starts: set[str]) -> None:
+    """Start one job on this thread, so that a slow engine holds up no other."""
     try:
-        files = ctx.files.workload(booking.entry.name)
-        with files.locked(_LOCK_WAIT_SECONDS) as is_ours:
-            record = files.load() if is_ours else None
-            if record and record.state == "queued" and record.entry.id == booking.entry.id:
-                try:
-                    spec = files.load_spec()
-                except StateError as error:
-                    launch.fail(ctx, files, error)
-                    raise
-                is_handed_over = True
-                launch.start(ctx, files, record, spec, booking, was_queued=True)
-    except GpuyardError as error:
-        is_settled = not isinstance(error, StateHindered)
-    booking.lifeline.close()
-    if not is_handed_over:
-        ctx.ledger.release(booking.entry.id)
-    return is_settled
+        _start_from_files(ctx, booking)
+    except Exception as error:  # noqa: BLE001 - one job's failure spares the others
+        if isinstance(error, Hindered | StateError) or not isinstance(error, GpuyardError):
+            daemon.log(ctx, f"{booking.entry.name} did not start", error)
+    finally:
+        booking.lifeline.close()
+        starts.discard(booking.entry.id)
+        ctx.ledger.lifelines.wake(ctx.helper_lifeline("supervisor"))
+
+
+def _start_from_files(ctx: NodeContext, booking: Booking) -> None:
+    """The ledger only says whose turn it is. What runs comes from the owner's own files."""
+    files = JobFiles(ctx, booking.entry.name)
+    with files.locked(_LOCK_WAIT_SECONDS) as is_ours:
+        record = files.load() if is_ours else None
+        if not (record and record.state == "queued" and record.entry.id == booking.entry.id):
+            return  # The booking goes with its lifeline, and a job that is still due is put back.
+        job = LockedJob(ctx, files, replace(record, entry=booking.entry), booking.lifeline)
+        try:
+            spec = files.load_spec()
+        except StateError as error:
+            if isinstance(error, Hindered):
+                lifecycle.postpone(job, error.cause)
+            else:
+                lifecycle.finish(
+                    job, Observation("failed", error.cause, 125, reason="cannot_start")
+                )
+            raise
+        launch.start_detached(job, spec, booking.inventory, was_queued=True)

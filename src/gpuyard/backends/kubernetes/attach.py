@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
-from gpuyard.backends.kubernetes.handle import ClusterJob
+from gpuyard.backends.kubernetes.handle import PodHandle
 from gpuyard.backends.kubernetes.status import OwnPod
 from gpuyard.executors import terminal
 from gpuyard.executors.output import STDOUT, Output
@@ -15,7 +15,7 @@ from gpuyard.model.errors import CannotStart, ClusterError, GpuyardError, NotFou
 Tell = Callable[[str], None]
 
 
-def run(job: ClusterJob, *, stdin: bool, tty: bool, remove: bool, tell: Tell) -> int:
+def run(job: PodHandle, *, stdin: bool, tty: bool, remove: bool, tell: Tell) -> int:
     """Gives the exit status. What cannot start leaves nothing behind."""
     pod = job.pod()
     _stop_at_signals(job, pod, tell)
@@ -53,7 +53,7 @@ def run(job: ClusterJob, *, stdin: bool, tty: bool, remove: bool, tell: Tell) ->
     return status.exit_code or 0
 
 
-def _tell_of_waits(job: ClusterJob, pod: OwnPod, tell: Tell) -> None:
+def _tell_of_waits(job: PodHandle, pod: OwnPod, tell: Tell) -> None:
     """Once while it is queued, and once while it starts."""
     told = set()
     with suppress(GpuyardError):
@@ -65,7 +65,7 @@ def _tell_of_waits(job: ClusterJob, pod: OwnPod, tell: Tell) -> None:
                 told.add(status.state)
 
 
-def _stop_at_signals(job: ClusterJob, pod: OwnPod, tell: Tell) -> None:
+def _stop_at_signals(job: PodHandle, pod: OwnPod, tell: Tell) -> None:
     """Kubernetes passes no signal on, so each of these stops it."""
     seen: list[int] = []
 
@@ -91,7 +91,7 @@ def _stop_at_signals(job: ClusterJob, pod: OwnPod, tell: Tell) -> None:
             signal.signal(number, handle)
 
 
-def _show_output(job: ClusterJob, pod: OwnPod, tell: Tell, *, stdin: bool, tty: bool) -> None:
+def _show_output(job: PodHandle, pod: OwnPod, tell: Tell, *, stdin: bool, tty: bool) -> None:
     roles, main = pod.note().containers, job.own_name(pod, None)
     lasting = [own for own, (_, role) in roles.items() if role != "init"]
 
@@ -124,7 +124,7 @@ def _show_output(job: ClusterJob, pod: OwnPod, tell: Tell, *, stdin: bool, tty: 
 
 
 def _attach(
-    job: ClusterJob,
+    job: PodHandle,
     pod: OwnPod,
     own: str,
     log: Iterator[list[Output]],

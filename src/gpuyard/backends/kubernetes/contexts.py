@@ -11,9 +11,9 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from gpuyard.ledger.folder import state_errors
 from gpuyard.model.errors import GpuyardError
 from gpuyard.node.context import NodeContext
+from gpuyard.system.failures import state_errors
 from gpuyard.system.sysfs import list_names
 
 if TYPE_CHECKING:
@@ -69,12 +69,12 @@ def _name(place: Place) -> str:
 
 
 def shown_path(ctx: NodeContext, place: Place) -> str:
-    return f"{ctx.files.shown_path}/{_name(place)}"
+    return f"{ctx.user_folder.shown_path}/{_name(place)}"
 
 
 def remember(ctx: NodeContext, place: Place) -> None:
-    path = f"{ctx.files.path}/{_name(place)}"
-    with state_errors(ctx.files.shown_path):
+    path = f"{ctx.user_folder.path}/{_name(place)}"
+    with state_errors(ctx.user_folder.shown_path):
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         with open(draft := f"{path}.{os.urandom(4).hex()}", "wb") as file:
             file.write(msgspec.json.encode(place))
@@ -83,14 +83,14 @@ def remember(ctx: NodeContext, place: Place) -> None:
 
 def forget_if_idle(ctx: NodeContext, place: Place, listed_at: float) -> None:
     """Call when a listing that began then found nothing."""
-    path = f"{ctx.files.path}/{_name(place)}"
+    path = f"{ctx.user_folder.path}/{_name(place)}"
     with suppress(OSError):
         if os.stat(path).st_mtime < min(listed_at, time.time()) - _FRESH_SECONDS:
             os.unlink(path)
 
 
 def remembered(ctx: NodeContext) -> Iterator[Place]:
-    folder = f"{ctx.files.path}/clusters"
+    folder = f"{ctx.user_folder.path}/clusters"
     for name in (name for name in sorted(list_names(folder)) if name.endswith(".json")):
         with suppress(OSError, ValueError), open(f"{folder}/{name}", "rb") as file:
             if (place := msgspec.json.decode(file.read(), type=Place)).version == PLACE_VERSION:

@@ -1,23 +1,22 @@
-"""A `Job` in a cluster."""
+"""The verbs of a workload in a cluster."""
 
 import math
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from datetime import datetime
 from typing import Any
 
 import msgspec
 
+from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.backends.kubernetes.naming import STOPPED, WORKLOAD, dns_label
 from gpuyard.backends.kubernetes.pods import Pods
 from gpuyard.backends.kubernetes.status import OwnPod, first_failure, status_of
+from gpuyard.executors.commands import Command, Completed, LogQuery
 from gpuyard.model import checks
-from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField, NotFound, WaitTimeout
+from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField, NotFound
 from gpuyard.model.names import qualify
 from gpuyard.model.secrets import masked
-from gpuyard.model.statuses import Status
-from gpuyard.yard.job import Job
-from gpuyard.yard.reaching import Command, Completed
+from gpuyard.model.statuses import Observation, Status
 
 _NOT_FOUND = 404
 # While a log is awaited, an empty chunk comes this often, at which its reader can give up.
@@ -29,7 +28,7 @@ _ENTER = (
 )
 
 
-class ClusterJob(Job):
+class PodHandle(WorkloadHandle):
     def __init__(self, pods: Pods, name: str) -> None:
         self.name = qualify(name, pods.namespace)
         self.pods, self._pod_name = pods, dns_label(name)
@@ -64,28 +63,14 @@ class ClusterJob(Job):
                     self.pods.stop(now, "ended")
             yield now, status
 
-    def _wait(self, timeout_seconds: float | None, *, until_running: bool) -> tuple[OwnPod, Status]:
-        if timeout_seconds is not None:
-            checks.check_seconds(timeout_seconds, "timeout_seconds")
-        for pod, status in self.changes(
-            self.pod(), math.inf if timeout_seconds is None else timeout_seconds
-        ):
-            is_settled = status.state == "running" or status.message.startswith("crash loop")
-            if status.ended or pod.lasting_failure() or (until_running and is_settled):
-                return pod, status
-        why = f" ({status.message})" * bool(status.message)
-        raise WaitTimeout(f"{self.name} is still {status.state} after {timeout_seconds:g} s{why}")
-
-    def wait(self, timeout_seconds: float | None = None) -> int | None:
-        return self._wait(timeout_seconds, until_running=False)[1].exit_code
-
-    def wait_until_running(self, timeout_seconds: float | None = None) -> bool:
-        pod, status = self._wait(timeout_seconds, until_running=True)
-        is_unchecked = not any(each.readiness_probe for each in pod.spec.containers)
-        has_run = all(each.started_at for each in status.containers if each.role == "main")
-        return status.state in ("running", "succeeded") or (
-            status.ended and has_run and is_unchecked
-        )
+    def watch(self, seconds: float | None) -> Iterator[Observation]:
+        for pod, status in self.changes(self.pod(), math.inf if seconds is None else seconds):
+            is_unchecked = not any(each.readiness_probe for each in pod.spec.containers)
+            has_run = all(each.started_at for each in status.containers if each.role == "main")
+            was_ready = status.state == "succeeded" or (has_run and is_unchecked)
+            yield Observation(
+                status.state, status.message, status.exit_code, status.reason, was_ready=was_ready
+            )
 
     def own_name(self, pod: OwnPod, container: str | None) -> str:
         """The pod's name for it."""
@@ -96,23 +81,24 @@ class ClusterJob(Job):
         checks.check_choice(container, "container", by_name)
         return by_name[container]
 
-    def _log_chunks(
-        self,
-        follow: bool,
-        tail: int | None,
-        since: datetime | None,
-        timestamps: bool,
-        container: str | None,
-    ) -> Iterator[bytes]:
+    def logs(self, query: LogQuery) -> Iterator[bytes]:
+        from gpuyard.backends.kubernetes.streams import LogReader
+
         pod = self.pod()
-        own = self.own_name(pod, container)
-        if container is None and not pod.observed(own).has_log:
+        own = self.own_name(pod, query.container)
+        if query.container is None and not pod.observed(own).has_log:
             failure = first_failure(status_of(pod, pod.note(), {}).containers)
             own = self.own_name(pod, failure.name) if failure else own
-        seconds = max(since.timestamp(), 0) if since else None
-        return self.read_log(
-            pod, own, follow=follow, tail=tail, since=seconds, timestamps=timestamps
-        )
+        tail, since, timestamps = query.tail, query.since_epoch_seconds, query.timestamps
+        if not query.previous:
+            return self.read_log(
+                pod, own, follow=query.follow, tail=tail, since=since, timestamps=timestamps
+            )
+        if query.previous > 1 or not pod.observed(own).restart_count:
+            remedy = "A node keeps only the log from before a container's latest restart."
+            raise GpuyardError(f"{self.name} has no log of that attempt", remedy)
+        reader = LogReader(self.pods.api, pod, own, tail=tail, since=since, timestamps=timestamps)
+        return reader.read_previous()
 
     def read_log(
         self,
@@ -160,7 +146,7 @@ class ClusterJob(Job):
                 break
         return pod
 
-    def _execute(self, command: Command) -> Completed:
+    def exec(self, command: Command) -> Completed:
         from gpuyard.backends.kubernetes.streams import Channels
         from gpuyard.executors import terminal
 
@@ -205,18 +191,14 @@ class ClusterJob(Job):
         found = {"status": msgspec.to_builtins(status), "engine": {"pod": whole}}
         return {"workload": pod.note().described, **masked(found)}
 
-    def resize(
-        self, *, memory: str | None = None, compute: int | None = None, container: str | None = None
-    ) -> None:
+    def resize(self, memory: str | None, compute: int | None, container: str | None) -> None:
         raise GpuyardError(
             "a pod's share cannot change while it runs", "Apply it with the new size."
         )
 
-    def stop(self, grace_seconds: float | None = None) -> None:
+    def stop(self, grace_seconds: float | None) -> None:
         pod = self.pod()
         own_seconds = pod.spec.termination_grace_period_seconds
-        if grace_seconds is not None:
-            checks.check_seconds(grace_seconds, "grace_seconds")
         if pod.has_ended:
             return
         if not pod.spec.node_name:  # Only a kubelet can end a pod, and it has no log to keep.
@@ -228,9 +210,7 @@ class ClusterJob(Job):
         self.pods.stop(pod, "asked")
         self.pods.until(pod, is_gone=False)
 
-    def remove(self, *, force: bool = False, grace_seconds: float | None = None) -> None:
-        if grace_seconds is not None:
-            checks.check_seconds(grace_seconds, "grace_seconds")
+    def remove(self, *, force: bool, grace_seconds: float | None) -> None:
         pod = self.pod()
         if pod.spec.node_name and not (pod.has_ended or force):
             raise GpuyardError(f"{self.name} is running", "Stop it first, or add --force.")

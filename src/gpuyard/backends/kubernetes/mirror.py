@@ -81,7 +81,7 @@ class PodMirror:
         self._paths = Paths(
             mounts=tuple(map(self._own_mount, given)), host_folders=ctx.settings.mirror_host_paths
         )
-        self._rules = Rules(ctx, self._paths)
+        self._rules = Rules(ctx.settings, self._paths)
         self._claim_modes: dict[str, list[str]] = {}
         self.withheld: dict[str, str] = {}
         self.env = [

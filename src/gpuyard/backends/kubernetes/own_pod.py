@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from gpuyard.backends.host.own_container import Unmanaged
+from gpuyard.backends.interface import SELF, Unmanaged
 from gpuyard.backends.kubernetes import annotations
-from gpuyard.backends.kubernetes.handle import ClusterJob
+from gpuyard.backends.kubernetes.handle import PodHandle
 from gpuyard.backends.kubernetes.mirror import PodMirror
 from gpuyard.backends.kubernetes.naming import WORKLOAD, Note
 from gpuyard.backends.kubernetes.pods import Pods
@@ -16,10 +16,9 @@ from gpuyard.model.secrets import masked
 from gpuyard.model.statuses import Status
 from gpuyard.node.context import NodeContext
 from gpuyard.system.procfs import user_name
-from gpuyard.yard.lookup import SELF
 
 
-class OwnPodJob(Unmanaged, ClusterJob):
+class OwnPodHandle(Unmanaged, PodHandle):
     def __init__(self, ctx: NodeContext) -> None:
         self._mirror = PodMirror(ctx, ctx.settings.namespace)
         meta = self._mirror.pod["metadata"]

@@ -25,11 +25,13 @@ from gpuyard.executors.engine.failures import start_failure
 from gpuyard.model.errors import CannotStart, InvalidField
 from gpuyard.model.requests import Grant, Role
 from gpuyard.model.statuses import (
-    OVERDUE_EXIT_CODE,
+    CRASH_LOOP_FAILURES,
+    CUT_SHORT_EXIT_CODE,
     ContainerStatus,
-    State,
+    Observation,
+    Reason,
     Status,
-    overdue_message,
+    overdue,
 )
 from gpuyard.model.workloads import KUBERNETES
 
@@ -37,7 +39,6 @@ _NO_IMAGE = ("ErrImageNeverPull", "InvalidImageName")
 _REFUSED = "(?i)not found|unknown|denied|unauthorized|forbidden"
 _SETTLING_SECONDS = 60
 # That of SIGTERM.
-_CUT_SHORT_EXIT_CODE = 143
 _USUAL_WAITS = ("", "ContainerCreating", "PodInitializing")
 # It repeats the pod's variables.
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -179,52 +180,63 @@ def first_failure(containers: tuple[ContainerStatus, ...]) -> ContainerStatus | 
     )
 
 
-def _ended(pod: OwnPod, containers: tuple[ContainerStatus, ...]) -> tuple[State, str, int | None]:
+def _ended(pod: OwnPod, containers: tuple[ContainerStatus, ...]) -> Observation:
     failure, mains = first_failure(containers), [each for each in containers if each.role == "main"]
     exit_code = failure.exit_code if failure else mains[0].exit_code
     how = pod.metadata.annotations.get(STOPPED)
     if how == "asked":
-        return "stopped", "", exit_code
+        return Observation("stopped", "", exit_code, "requested")
     if not how and pod.status.reason == "DeadlineExceeded" and pod.spec.active_deadline_seconds:
-        return "failed", overdue_message(pod.spec.active_deadline_seconds), OVERDUE_EXIT_CODE
+        return overdue(pod.spec.active_deadline_seconds)
     # A program that saves its work at SIGTERM exits with 0, but has not finished.
     if (disruption := pod.condition("DisruptionTarget")).status == "True":
-        cut_short = _CUT_SHORT_EXIT_CODE if exit_code == 0 else exit_code
-        return "failed", f"{disruption.reason}: {disruption.message}", cut_short
+        cut_short = CUT_SHORT_EXIT_CODE if exit_code == 0 else exit_code
+        return Observation(
+            "failed", f"{disruption.reason}: {disruption.message}", cut_short, "shutdown"
+        )
     if pod.status.phase == "Succeeded" or (how and not failure):
-        return "succeeded", "", 0
+        return Observation("succeeded", "", 0)
     theirs = "" if how else ": ".join(filter(None, [pod.status.reason, pod.status.message]))
     if not (theirs or failure) and exit_code == 0:  # Only an injected container has failed.
-        return "succeeded", "", 0
+        return Observation("succeeded", "", 0)
     message = theirs or (_describe_exit(failure) if failure else "its pod failed")
-    return "failed", message, _CUT_SHORT_EXIT_CODE if exit_code == 0 else exit_code
+    reason: Reason = "out_of_memory" if failure and failure.oom_killed else "error"
+    return Observation(
+        "failed", message, CUT_SHORT_EXIT_CODE if exit_code == 0 else exit_code, reason
+    )
 
 
-def _live(pod: OwnPod, containers: tuple[ContainerStatus, ...]) -> tuple[State, str]:
+def _live(pod: OwnPod, containers: tuple[ContainerStatus, ...]) -> Observation:
     if not pod.spec.node_name:
         scheduled, queue = pod.condition("PodScheduled"), pod.metadata.labels.get(QUEUE_LABEL)
         if pod.spec.scheduling_gates:
             gates = ", ".join(gate.name for gate in pod.spec.scheduling_gates)
-            return "queued", f"held by {gates}" + f", in queue {queue}" * bool(queue)
-        return "queued", scheduled.message
+            return Observation("queued", f"held by {gates}" + f", in queue {queue}" * bool(queue))
+        return Observation("queued", scheduled.message)
     for each in containers:
         if each.state == "restarting" and (each.exit_code or each.restarts):
-            return "unhealthy", f"crash loop: {_describe_exit(each)}; restarts: {each.restarts}"
+            message = f"crash loop: {_describe_exit(each)}; restarts: {each.restarts}"
+            is_lasting = each.restarts + 1 >= CRASH_LOOP_FAILURES
+            return Observation(
+                "unhealthy", message, reason="crash_loop" if is_lasting else "restarting"
+            )
     if failure := first_failure(containers):
-        return "unhealthy", _describe_exit(failure)
+        return Observation("unhealthy", _describe_exit(failure))
     lasting = [each for each in containers if each.role != "init" and each.state != "exited"]
     if all(each.state == "exited" for each in containers if each.role == "main"):
         others = any(pod.observed(each.name).state.running for each in pod.spec.containers)
-        return "running", "it has ended, but an injected container keeps its pod" * others
+        return Observation(
+            "running", "it has ended, but an injected container keeps its pod" * others
+        )
     if not (late := next((each for each in lasting if not each.ready), None)):
-        return "running", ""
+        return Observation("running", "")
     message = pod.lasting_failure() or next(
         (each.message for each in containers if each.message), ""
     )
     changed_at = pod.condition("Ready").last_transition_time
     if late.state == "running" and changed_at and late.started_at and changed_at > late.started_at:
-        return "unhealthy", f"container {late.name} is no longer ready"
-    return "starting", message
+        return Observation("unhealthy", f"container {late.name} is no longer ready")
+    return Observation("starting", message, reason="cannot_start" if pod.lasting_failure() else "")
 
 
 def _grants(pod: OwnPod, note: Note, by_name: Mapping[str, claims.Claim]) -> Iterator[Grant]:
@@ -263,9 +275,8 @@ def status_of(pod: OwnPod, note: Note, claims_by_name: Mapping[str, claims.Claim
     containers = tuple(
         _container(pod, own, images.get(own, ""), *known) for own, known in note.containers.items()
     )
-    state, message, exit_code = (
-        _ended(pod, containers) if pod.has_ended else (*_live(pod, containers), None)
-    )
+    seen = _ended(pod, containers) if pod.has_ended else _live(pod, containers)
+    message = seen.message
     meta, hidden = pod.metadata, (*note.hidden, _LAST_APPLIED)
     if not pod.has_ended and (meta.deletion_timestamp or STOPPED in meta.annotations):
         message = "it is being stopped"
@@ -276,9 +287,10 @@ def status_of(pod: OwnPod, note: Note, claims_by_name: Mapping[str, claims.Claim
         namespace=meta.namespace,
         backend=KUBERNETES,
         node=pod.spec.node_name or None,
-        state=state,
+        state=seen.state,
+        reason=seen.reason,
         message=message,
-        exit_code=exit_code,
+        exit_code=seen.exit_code,
         grants=tuple(_grants(pod, note, claims_by_name)),
         owner=note.owner,
         request=note.request,

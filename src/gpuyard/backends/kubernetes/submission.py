@@ -1,13 +1,15 @@
 """From a workload to its manifests, and from those to a pod."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.host.dry_run import Change, Plan
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.interface import Change, Plan, Report, RunOptions, Submission
 from gpuyard.backends.kubernetes import contexts, manifests, validate
 from gpuyard.backends.kubernetes.device_requests import (
     MODES,
@@ -18,13 +20,13 @@ from gpuyard.backends.kubernetes.device_requests import (
     narrowed,
     pooled,
 )
-from gpuyard.backends.kubernetes.handle import ClusterJob
+from gpuyard.backends.kubernetes.handle import PodHandle
 from gpuyard.backends.kubernetes.naming import HOSTNAME_LABEL, QUEUE_LABEL, WORKLOAD, dns_label
 from gpuyard.backends.kubernetes.node_discovery import NodeDiscovery
 from gpuyard.backends.kubernetes.pods import Pods
 from gpuyard.backends.kubernetes.status import OwnPod
 from gpuyard.clients.kube.retry import PassingFailure
-from gpuyard.executors.containers import full_name, registry_of
+from gpuyard.images.names import full_name, registry_of
 from gpuyard.inputs.settings import Settings
 from gpuyard.model import checks
 from gpuyard.model.containers import Container, ImageChoice
@@ -40,41 +42,64 @@ _DECISION_SECONDS = 30
 _HANDOVER_SECONDS = 12
 
 
-class Launch(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class PodSubmission(Submission):
     """The manifests that a dry run prints are the very ones that a real run sends."""
 
+    ctx: NodeContext
+    options: RunOptions
+    # `name` has the namespace too.
     name: str
+    short_name: str
     owner: str
     place: contexts.Place
     pods: Pods
     manifests: list[manifests.Json]
     digest: str
-    images: tuple[ImageChoice, ...] = ()
+    images: tuple[ImageChoice, ...]
 
-    def plan(self) -> Plan:
+    @cached_property
+    def namesake(self) -> OwnPod | None:
+        return self.pods.find(dns_label(self.short_name))
+
+    def handle(self) -> PodHandle:
+        return PodHandle(self.pods, self.short_name)
+
+    def change(self) -> Change:
+        return _change(self, self.namesake)
+
+    def preview(self) -> Plan:
         return _plan(self)
 
-    def start(
-        self, ctx: NodeContext, *, no_wait: bool, tell: Callable[[str], None] = lambda _: None
-    ) -> tuple[ClusterJob, bool]:
-        """Also says whether it is new. The same file again changes nothing."""
-        return _start(ctx, self, no_wait, tell)
+    def start(self, change: Change, report: Report) -> int | None:
+        report.images(self.images)
+        _start(self, change, report)
+        streams = self.options.streams
+        if streams.detached or change == "none":
+            return None
+        from gpuyard.backends.kubernetes import attach
+
+        exit_code = attach.run(
+            self.handle(),
+            stdin=streams.stdin,
+            tty=streams.tty,
+            remove=self.options.remove_when_ended,
+            tell=report.note,
+        )
+        return (exit_code & 0xFF) << 8
 
 
-def prepare(
-    ctx: NodeContext,
-    workload: Workload,
-    env: Mapping[str, str],
-    *,
-    from_file: bool,
-    node: str | None = None,
-    queue: str | None = None,
-    node_selector: Mapping[str, str] | None = None,
-    stdin: bool = False,
-    tty: bool = False,
-) -> Launch:
+def prepare(ctx: NodeContext, workload: Workload, options: RunOptions) -> PodSubmission:
     """Check all that can be checked, and change nothing."""
-    settings, selector = ctx.settings, checks.as_mapping(node_selector or {}, "node_selector")
+    settings, env, streams = ctx.settings, options.env, options.streams
+    node, queue = options.placement.node, options.placement.queue
+    selector = checks.as_mapping(options.placement.node_selector or {}, "node_selector")
+    if streams.detached and (options.remove_when_ended or streams.stdin):
+        problem = "in a cluster, --rm and -i need the foreground"
+        raise InvalidField("detach", problem, "Leave one out.")
+    if streams.output:
+        remedy = "Leave it out, and run: gpuyard logs -f NAME > FILE"
+        raise InvalidField("output", "a node keeps its pods' logs itself", remedy)
     for field, given in (("node", node), ("queue", queue)):
         if given is not None and not checks.as_text(given, field):
             raise InvalidField(field, "is empty", "Give it a value, or leave it out.")
@@ -128,18 +153,21 @@ def prepare(
         service_type=settings.service_type,
         login=_login(workload, settings),
         inherits_shm=any(x["mountPath"] == "/dev/shm" for x in (mirror.mounts if mirror else ())),
-        stdin=stdin,
-        tty=tty,
+        stdin=streams.stdin,
+        tty=streams.tty,
     )
     # Not of how devices are asked for, which may change with the cluster's nodes.
     where = [node, queue, sorted(selector.items()), setting.passed]
     where += [settings.service_type] * (settings.service_type != "ClusterIP")
-    digest = written.digest(ascii(where)) * from_file
+    digest = written.digest(ascii(where)) if options.is_applied else ""
     planned = manifests.plan(workload, replace(setting, digest=digest))
     if mirror:
         mirror.add_to(planned[0], node)
-    return Launch(
-        name=setting.name,
+    return PodSubmission(
+        ctx=ctx,
+        options=options,
+        name=qualify(setting.name, place.namespace),
+        short_name=setting.name,
         owner=setting.owner,
         place=place,
         pods=pods,
@@ -184,15 +212,15 @@ def _login(workload: Workload, settings: Settings) -> tuple[str, str, str] | Non
     return registry or _DEFAULT_REGISTRY, settings.registry_user, settings.registry_password or ""
 
 
-def _change(launch: Launch, old: OwnPod | None) -> Change:
+def _change(submission: PodSubmission, old: OwnPod | None) -> Change:
     if old is None:
         return "create"
     if WORKLOAD not in old.metadata.labels:
         raise InvalidField(
             "name", f"the pod {old.title} exists, and is not gpuyard's", "Choose another."
         )
-    if not launch.digest or old.note().owner != launch.owner:
-        name = qualify(launch.name, launch.place.namespace)
+    if not submission.digest or old.note().owner != submission.owner:
+        name = submission.name
         remedy = f"Choose another name, or remove that one: gpuyard rm --on kubernetes {name}"
         raise InvalidField(
             "name", f"{old.note().owner} already has a workload named {name}", remedy
@@ -200,16 +228,16 @@ def _change(launch: Launch, old: OwnPod | None) -> Change:
     if old.has_ended or old.metadata.deletion_timestamp:
         return "create"
     if not (digest := old.note().digest):
-        problem = f"{launch.name} is live, and came from `run`, not from a file"
+        problem = f"{submission.short_name} is live, and came from `run`, not from a file"
         raise InvalidField("name", problem, "Choose another name, or stop that one first.")
-    return "none" if digest == launch.digest else "replace"
+    return "none" if digest == submission.digest else "replace"
 
 
-def _plan(launch: Launch) -> Plan:
-    main = launch.manifests[0]["spec"]["containers"][0]
+def _plan(submission: PodSubmission) -> Plan:
+    main = submission.manifests[0]["spec"]["containers"][0]
     return Plan(
         backend=KUBERNETES,
-        name=qualify(launch.name, launch.place.namespace),
+        name=submission.name,
         command=(*main.get("command", ()), *main.get("args", ())),
         working_dir=main.get("workingDir", ""),
         env={each["name"]: each["value"] for each in main.get("env", ()) if "value" in each},
@@ -218,53 +246,55 @@ def _plan(launch: Launch) -> Plan:
         message="the cluster decides where and when it starts",
         reasons={},
         grants=(),
-        change=_change(launch, launch.pods.find(dns_label(launch.name))),
-        engine=launch.pods.api.address,
-        manifests=tuple(launch.manifests),
-        images=launch.images,
+        change=submission.change(),
+        engine=submission.pods.api.address,
+        manifests=tuple(submission.manifests),
+        images=submission.images,
     )
 
 
-def _start(
-    ctx: NodeContext, launch: Launch, no_wait: bool, tell: Callable[[str], None]
-) -> tuple[ClusterJob, bool]:
-    pods, key = launch.pods, qualify(launch.name, launch.place.namespace)
-    if no_wait and QUEUE_LABEL in launch.manifests[0]["metadata"]["labels"]:
+def _start(submission: PodSubmission, change: Change, report: Report) -> None:
+    ctx, pods, old, no_wait = (
+        submission.ctx,
+        submission.pods,
+        submission.namesake,
+        submission.options.no_wait,
+    )
+    if no_wait and QUEUE_LABEL in submission.manifests[0]["metadata"]["labels"]:
         raise InvalidField(
             "no_wait", "a queue admits a pod in its own time", "Keep one of the two."
         )
-    old = pods.find(dns_label(launch.name))
-    change = _change(launch, old)
     if old and change == "none":
-        tell(f"{key} is unchanged")
-        contexts.remember(ctx, launch.place)
+        contexts.remember(ctx, submission.place)
         expected = set(old.note().dependents)
         pods.complete(
-            old, [x for x in launch.manifests[1:] if (x["kind"], x["metadata"]["name"]) in expected]
+            old,
+            [x for x in submission.manifests[1:] if (x["kind"], x["metadata"]["name"]) in expected],
         )
-        return ClusterJob(pods, launch.name), False
-    if old or len(launch.manifests) > 1:
-        pods.check(launch.manifests, replacing=old is not None)
+        return
+    if old or len(submission.manifests) > 1:
+        pods.check(submission.manifests, replacing=old is not None)
     if old:
         if change == "replace":
-            tell(f"{key} has changed, and is replaced")
+            report.replacing(submission.name)
         pods.remove(old)
     try:
-        pod = pods.create(launch.manifests)
+        pod = pods.create(submission.manifests)
     except PassingFailure:
-        contexts.remember(ctx, launch.place)  # So that `ps` finds a pod whose answer was lost.
+        contexts.remember(ctx, submission.place)  # So that `ps` finds a pod whose answer was lost.
         raise
     try:
-        contexts.remember(ctx, launch.place)
+        contexts.remember(ctx, submission.place)
         if no_wait:
             _await_a_node(pods, pod, is_replacement=change == "replace")
     except BaseException:
         with suppress(GpuyardError):
             pods.remove(pod, 1)
         raise
-    if os.path.exists(ctx.files.workload(ctx.key_of(launch.name)).path):
-        tell(f"this host has a {launch.name} too, so reach this one with --on kubernetes")
-    return ClusterJob(pods, launch.name), True
+    if JobFiles(ctx, ctx.key_of(submission.short_name)).exists():
+        report.note(
+            f"this host has a {submission.short_name} too, so reach this one with --on kubernetes"
+        )
 
 
 def _await_a_node(pods: Pods, pod: OwnPod, *, is_replacement: bool) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from gpuyard.model.errors import EngineError
+from gpuyard.model.errors import EngineError, Hindered
 
 PING_SECONDS = 3.0
 # An engine may take long over a request, so after this silence it is asked if it is alive.
@@ -21,9 +21,11 @@ _SILENCE_SECONDS = 1
 _LONGEST_REQUEST_SECONDS = 600
 _CHUNK_BYTES = 1 << 16
 Query = Mapping[str, object] | None
+# Tidying up must not make every command wait long for a hung engine.
+BRIEF_PING_SECONDS = 1
 
 
-class Unreachable(EngineError):
+class Unreachable(EngineError, Hindered):
     def __init__(self, address: str, problem: str, remedy: str = "") -> None:
         super().__init__(
             f"the container engine at {address} {problem}",

@@ -60,7 +60,7 @@ def write(
         share = None
     libraries = {}
     if share:
-        if obstacle := shares.host_obstacle(share, ""):
+        if obstacle := share.host_obstacle(""):
             raise CannotStart(f"its share cannot be enforced: {obstacle}")
         if not os.path.exists(f"{share.folder}/limits/limits"):
             shares.create(ctx, share, in_container=True)

@@ -2,96 +2,67 @@
 
 import signal
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 
-from msgspec.structs import replace
-
-from gpuyard.backends.host.handle import Handle
-from gpuyard.backends.host.job_store import Charge
-from gpuyard.backends.host.records import JobSpec, Record
-from gpuyard.backends.host.stop import ask_keeper
 from gpuyard.clients.engine.api import Stream
 from gpuyard.executors import terminal
-from gpuyard.executors.engine import logs, objects, streams
+from gpuyard.executors.commands import LogQuery
+from gpuyard.executors.engine import logs, objects, streams, task
 from gpuyard.executors.engine.group import ContainerGroup, EngineContainer
-from gpuyard.executors.engine.prepare import target_of
-from gpuyard.model.devices import Inventory
+from gpuyard.executors.engine.plan import EnginePlan
+from gpuyard.executors.interface import Foreground
 from gpuyard.model.errors import CannotStart, EngineError, GpuyardError, NotFound
-from gpuyard.model.statuses import EVICTED
-from gpuyard.node import shares
-from gpuyard.node.context import NodeContext
-from gpuyard.yard.containers.launching import launch
-from gpuyard.yard.containers.starting import hand_over
-from gpuyard.yard.job import Job
+from gpuyard.model.statuses import EVICTIONS
 
 _PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run(
-    ctx: NodeContext,
-    charge: Charge,
-    spec: JobSpec,
-    inventory: Inventory,
-    tell: Callable[[str], None],
-) -> int:
-    """Gives the exit status. A keeper watches the containers, and stops them if we are killed."""
-    target = target_of(spec)
+def run(plan: EnginePlan, job: Foreground) -> int:
+    """Run the containers and return their exit status. The keeper stops them if we are killed."""
     made: list[ContainerGroup] = []
     attached: list[Stream] = []
 
     def attach(group: ContainerGroup) -> None:
         made.append(group)
         # Attachment carries any bytes and a terminal, and logs carry on after a restart.
-        if target.stdin or target.tty or _is_plain(group):
-            attached.append(objects.attach(group, stdin=target.stdin))
+        if plan.stdin or plan.tty or _is_plain(group):
+            attached.append(objects.attach(group, stdin=plan.stdin))
 
-    record = launch(ctx, charge, spec, inventory, was_accepted=False, before_start=attach)
-    for note in shares.unexpected_notes(record.entry.grants or ()):
-        tell(f"its share is booked but not enforced: {note}")
-    hand_over(ctx, replace(charge, record=record))
-    charge.files.unlock()
-    charge.lifeline.close()
-
-    group, job, handle = made[0], Job(ctx, record.entry.name), Handle(ctx, record.entry.name)
-    _pass_signals_on(handle, record, group, tell)
+    job.start(lambda launch: task.start(plan, launch, attach))
+    job.hand_over()
+    group, name = made[0], job.folder.name
+    _pass_signals_on(job, group)
     try:
         if attached:
-            main = group.main
+            output = streams.frames(attached[0], tty=group.main.tty)
             streams.relay(
                 group.api,
-                main.path,
+                group.main.path,
                 attached[0],
-                streams.frames(attached[0], tty=main.tty),
-                stdin=target.stdin,
-                has_tty=main.tty,
+                output,
+                stdin=plan.stdin,
+                has_tty=group.main.tty,
             )
         if not (attached and _is_plain(group)):
-            _print_logs(handle, group.members, time.time() if attached else None)
-        exit_code, status = job.wait(), job.status()
+            _print_logs(job, group.members, datetime.now(UTC) if attached else None)
+        end = job.wait()
     except NotFound:
-        raise CannotStart(f"{job.name} was removed while it ran") from None
-    if record.remove_when_ended:
-        job.remove()
-    if exit_code is None:
-        raise CannotStart(f"{job.name} has no exit status: {status.message}")
-    if status.state == "failed" and (
-        len(status.containers) > 1
-        or status.containers[0].oom_killed
-        or status.message.startswith(EVICTED)
-    ):
-        tell(status.message)
-    return exit_code
+        raise CannotStart(f"{name} was removed while it ran") from None
+    if end.exit_code is None:
+        raise CannotStart(f"{name} has no exit status: {end.message}")
+    is_plain_failure = len(group.members) == 1 and end.reason not in (*EVICTIONS, "out_of_memory")
+    if end.state == "failed" and not is_plain_failure:
+        job.tell(end.message)
+    return end.exit_code
 
 
 def _is_plain(group: ContainerGroup) -> bool:
     return not (group.pause or group.main.liveness) and group.main.restart == "no"
 
 
-def _pass_signals_on(
-    handle: Handle, record: Record, group: ContainerGroup, tell: Callable[[str], None]
-) -> None:
+def _pass_signals_on(job: Foreground, group: ContainerGroup) -> None:
     """A container's first process ignores a signal that it has no handler for."""
     interrupts = []
 
@@ -100,14 +71,14 @@ def _pass_signals_on(
             group.api.call("POST", f"{group.main.path}/kill", {"signal": number})
 
     def stop(number: int, _: object) -> None:
-        ask_keeper(handle, record, "")
+        job.request_stop(None)
 
     def interrupt(number: int, _: object) -> None:
         interrupts.append(number)
         if len(interrupts) > 1:
-            ask_keeper(handle, record, "0")
+            job.request_stop(0)
             return
-        tell("interrupting; Ctrl-C again kills it")
+        job.tell("interrupting; Ctrl-C again kills it")
         (pass_on if _is_plain(group) else stop)(number, None)
 
     handlers: dict[int, Callable[[int, object], None]] = dict.fromkeys(_PASSED_ON, pass_on)
@@ -117,15 +88,15 @@ def _pass_signals_on(
             signal.signal(number, handler)
 
 
-def _print_logs(handle: Handle, members: Sequence[EngineContainer], since: float | None) -> None:
+def _print_logs(
+    job: Foreground, members: Sequence[EngineContainer], since: datetime | None
+) -> None:
     lasting = [member for member in members if member.role != "init"]
 
     def follow(member: EngineContainer) -> None:
         prefix = f"{member.name} | ".encode() if len(lasting) > 1 else b""
         within_line: set[int] = set()
-        for batch in logs.read_log(
-            handle.files, handle.latest_record, member.name, follow=True, since=since
-        ):
+        for batch in logs.read(job, LogQuery(follow=True, since=since, container=member.name)):
             for fd, data in batch:
                 terminal.write([(fd, data if fd in within_line else prefix + data)])
                 (within_line.discard if data.endswith(b"\n") else within_line.add)(fd)

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from gpuyard.executors.engine.container_state import History
 from gpuyard.executors.engine.probes import Prober
-from gpuyard.executors.engine.runner import Outlook, TaskRunner
+from gpuyard.executors.engine.runner import TaskRunner
+from gpuyard.model.statuses import Observation
 
 
 class Health:
@@ -17,7 +18,7 @@ class Health:
         self._runner, self._grace_seconds, self._notify = runner, grace_seconds, notify
         self._probers: dict[tuple[str, str], tuple[datetime | None, Prober]] = {}
 
-    def apply(self) -> Outlook | None:
+    def apply(self) -> Observation | None:
         """Call after each observation. Gives the workload's end, if a container is past mending."""
         for each in self._runner.members:
             is_up = each.status.state == "running" and each.kill_at is None
@@ -33,7 +34,9 @@ class Health:
             if liveness and liveness.passing is False:
                 why = f"failed its liveness check ({liveness.reason})"
                 if 0 < each.member.most_restarts <= each.status.restarts:
-                    return Outlook("failed", f"container {each.member.name} {why}")
+                    return Observation(
+                        "failed", f"container {each.member.name} {why}", reason="error"
+                    )
                 each.sickness = why
                 self._runner.restart(each, why, self._grace_seconds)
             elif liveness and liveness.passing and not each.failures and each.status.ready:

@@ -1,28 +1,16 @@
 """Images: their names, logins and pulls."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from urllib.parse import quote as url_quote
 
-from msgspec import Struct
-
 from gpuyard.clients.engine.api import Api, JsonLines
 from gpuyard.clients.engine.discovery import docker_folder
-from gpuyard.executors.containers import full_name, registry_of
+from gpuyard.images.names import full_name, registry_of
 from gpuyard.inputs.settings import Settings
+from gpuyard.model.containers import OnProgress, Progress
 from gpuyard.model.errors import EngineError
-
-
-class Progress(Struct, frozen=True):
-    image: str
-    done_bytes: int = 0
-    # Grows as the engine learns of further layers.
-    total_bytes: int = 0
-    finished: bool = False
-
-
-OnProgress = Callable[[Progress], None]
 
 
 def variables(api: Api, image: str) -> dict[str, str] | None:

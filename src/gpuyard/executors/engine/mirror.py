@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuyard.access.edits import Edits
 from gpuyard.access.injection import no_runtime_devices
 from gpuyard.access.shares import Share
-from gpuyard.clients.engine.api import Api, unless_refused
+from gpuyard.clients.engine.api import BRIEF_PING_SECONDS, Api, unless_refused
 from gpuyard.clients.engine.discovery import Engine
 from gpuyard.executors.engine import own_container
 from gpuyard.executors.engine.own_container import Json
@@ -26,18 +26,18 @@ from gpuyard.executors.mirror.paths import (
     out_of_reach,
 )
 from gpuyard.executors.mirror.rules import Rules
+from gpuyard.hardware.vendors import vendors_of
+from gpuyard.inputs.settings import Settings
 from gpuyard.model.containers import Container
 from gpuyard.model.errors import CannotStart, GpuyardError, InvalidField, quote
 from gpuyard.model.parts import Mount
 from gpuyard.model.workloads import Workload
-from gpuyard.node.context import NodeContext
-from gpuyard.yard.containers.debris import BRIEF_PING_SECONDS
 
 _PLAIN_RUNTIMES = ("runc", "crun", "io.containerd.runc.v2")
 
 
 class Mirror(Struct, frozen=True, kw_only=True):
-    """Kept in a workload's order, since it may start later. Mounts and devices are the engine's."""
+    """Kept in a job's spec, since it may start later. Mounts and devices are the engine's."""
 
     paths: Paths
     # The host's name for each of our device nodes.
@@ -51,14 +51,14 @@ class Mirror(Struct, frozen=True, kw_only=True):
     withheld: dict[str, str]
 
 
-def mirror_of(ctx: NodeContext, engine: Engine, found: Json | None = None) -> Mirror:
+def mirror_of(settings: Settings, engine: Engine, found: Json | None = None) -> Mirror:
     api = Api(engine.address)
-    found = found or own_container.find(api, ctx.settings.mirror_name)
+    found = found or own_container.find(api, settings.mirror_name)
     config, paths = (
         found["HostConfig"],
-        own_container.paths_of(found, ctx.settings.mirror_host_paths),
+        own_container.paths_of(found, settings.mirror_host_paths),
     )
-    rules, withheld = Rules(ctx, paths, _socket_path(engine.address)), {}
+    rules, withheld = Rules(settings, paths, _socket_path(engine.address)), {}
 
     def passes(title: str, why: str) -> bool:
         if why:
@@ -76,7 +76,7 @@ def mirror_of(ctx: NodeContext, engine: Engine, found: Json | None = None) -> Mi
     env = {k: v for k, v in _given_env(api, found) if passes(f"variable {k}", rules.variable(k, v))}
     if runtime and runtime not in _PLAIN_RUNTIMES:
         # Also for vendors whose cards we cannot see, or an image could ask it for all of them.
-        env |= no_runtime_devices(ctx.vendors.values())
+        env |= no_runtime_devices(vendors_of(settings.vendors).values())
     nodes = {each["PathInContainer"]: each for each in config.get("Devices") or ()}
     spreading = {x["Destination"]: x.get("Propagation") or "" for x in found.get("Mounts") or ()}
     for field in ("DeviceRequests", "DeviceCgroupRules", "Privileged", "CapAdd"):
@@ -138,10 +138,10 @@ def _mount_request(mount: OwnMount, propagation: str) -> Json:
     return request | ({"BindOptions": {"Propagation": "rslave"}} if follows else {})
 
 
-def prepared(ctx: NodeContext, workload: Workload, target: Target) -> tuple[Workload, Target]:
+def prepared(settings: Settings, workload: Workload, target: Target) -> tuple[Workload, Target]:
     """The workload with the host's paths, and the target with what it inherits."""
-    mirror, means = mirror_of(ctx, target.engine), target.means
-    if not (ctx.settings.cdi_folders or ctx.settings.sysroot):
+    mirror, means = mirror_of(settings, target.engine), target.means
+    if not (settings.cdi_folders or settings.sysroot):
         seen = filter(None, map(mirror.paths.inside, means.cdi_folders))
         means = replace(means, cdi_folders=tuple(seen))
 
@@ -267,11 +267,11 @@ def address_on_host(paths: Paths, address: str) -> str:
     return f"unix://{found}" if found else address
 
 
-def addresses_by_hosts(ctx: NodeContext, addresses: Sequence[str]) -> dict[str, str]:
+def addresses_by_hosts(settings: Settings, addresses: Sequence[str]) -> dict[str, str]:
     """Those of our engines, by what the ledger calls them."""
     for address in addresses:
         with suppress(GpuyardError):
             (api := Api(address)).ping(BRIEF_PING_SECONDS)
-            paths = own_container.paths_of(own_container.find(api, ctx.settings.mirror_name), ())
+            paths = own_container.paths_of(own_container.find(api, settings.mirror_name), ())
             return {address_on_host(paths, each): each for each in addresses}
     return {}

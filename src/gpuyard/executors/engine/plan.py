@@ -50,7 +50,7 @@ class Target(Struct, frozen=True, kw_only=True):
     default_shm_bytes: int = 0
     stdin: bool = False
     tty: bool = False
-    # What workloads take from gpuyard's own container, as `yard.mirroring` stores it.
+    # What workloads take from gpuyard's own container, as `mirror.py` stores it.
     mirror: Json | None = None
 
 
@@ -58,6 +58,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     id: str
     name: str
     grace_seconds: float
+    attempt: int = 1
 
     @property
     def labels(self) -> dict[str, str]:
@@ -82,6 +83,21 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     obstacles: dict[str, str] = {}
     # The host's name for the engine, where gpuyard has it under another.
     host_address: str | None = None
+    # Missing folders of the host that are mounted, and that are to be made as this user.
+    folders_to_make: tuple[str, ...] = ()
+    # Whether a foreground run passes its stdin on, and gives it a terminal.
+    stdin: bool = False
+    tty: bool = False
+
+    def describe(self) -> Json:
+        main = self.requests[self.group.main.engine_name]
+        return {
+            "command": (*main.get("Entrypoint", ()), *main.get("Cmd", ())),
+            "working_dir": main.get("WorkingDir", ""),
+            "env": dict(text.split("=", 1) for text in main["Env"]),
+            "engine": self.group.address,
+            "containers": self.requests,
+        }
 
 
 def plan(

@@ -1,8 +1,7 @@
 """Before anything is booked: the engine, the workload as it will run there, and its images."""
 
 import os
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -11,32 +10,35 @@ from gpuyard.access.extra_nodes import extra_nodes
 from gpuyard.access.host_files import owning_groups
 from gpuyard.access.injection import InjectionMethod, container_edits
 from gpuyard.access.shares import Share
-from gpuyard.backends.host.records import JobSpec, Record
 from gpuyard.clients.engine.api import Api
 from gpuyard.clients.engine.discovery import Engine, find_engine
-from gpuyard.executors.containers import full_name, needs_default_shm, other_runtime
+from gpuyard.executors.caller import Caller
+from gpuyard.executors.containers import needs_default_shm, other_runtime
 from gpuyard.executors.engine import images, validate
 from gpuyard.executors.engine.plan import EnginePlan, Identity, Target, plan
-from gpuyard.executors.process.plan import Caller
+from gpuyard.executors.interface import Granted, JobSpec, Streams
 from gpuyard.hardware.vendors import vendors_of
+from gpuyard.images.names import full_name
+from gpuyard.inputs.settings import Settings
 from gpuyard.inputs.text import read_file
 from gpuyard.model.containers import Container
-from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import EngineError, InvalidField
 from gpuyard.model.parts import parse_security_option
 from gpuyard.model.requests import NO_GPUS
 from gpuyard.model.units import parse_bytes
 from gpuyard.model.workloads import Workload
-from gpuyard.node import shares
-from gpuyard.node.context import NodeContext
 
 
-def order_for(
-    ctx: NodeContext, workload: Workload, caller: Caller, on: str | None, *, stdin: bool, tty: bool
-) -> tuple[JobSpec, str]:
-    """The order, which holds nothing of the caller's environment unasked, and its backend."""
-    settings = ctx.settings
-    engine = find_engine(on or settings.engine, {**caller.env, **ctx.engine_variables})
+def spec_for(
+    wanted_engine: str,
+    settings: Settings,
+    env: Mapping[str, str],
+    workload: Workload,
+    caller: Caller,
+    streams: Streams,
+) -> JobSpec:
+    """Return the job's spec, which holds nothing of the caller's environment unasked."""
+    engine = find_engine(wanted_engine, {**caller.env, **env})
 
     def resolved(containers: Sequence[Container]) -> list[Container]:
         return [_resolved(each, caller, settings.registry, engine) for each in containers]
@@ -61,17 +63,17 @@ def order_for(
         ),
         bind_address=settings.bind_address or "",
         log_bytes=parse_bytes(settings.log_size, "log_size"),
-        stdin=stdin,
-        tty=tty,
+        stdin=streams.stdin,
+        tty=streams.tty,
     )
     if settings.mirror:
         from gpuyard.executors.engine.mirror import prepared
 
-        workload, target = prepared(ctx, workload, target)
+        workload, target = prepared(settings, workload, target)
     validate.check(workload, engine, sees_host_paths=not settings.mirror)
     for field, container, _ in workload.members():
         try:
-            extra_nodes(container.device_nodes, settings.sysroot, ctx.vendors)
+            extra_nodes(container.device_nodes, settings.sysroot, vendors_of(settings.vendors))
         except InvalidField as error:
             raise error.under(field) from None
     inherited = (mount["Target"] for mount in (target.mirror or {}).get("mounts", ()))
@@ -79,7 +81,7 @@ def order_for(
         # What the kernel gives a host's own. It is a limit, and takes no memory until it is used.
         half_of_memory_bytes = os.sysconf("SC_PHYS_PAGES") // 2 * os.sysconf("SC_PAGE_SIZE")
         target = replace(target, default_shm_bytes=half_of_memory_bytes)
-    return JobSpec(workload, replace(caller, env={}), msgspec.to_builtins(target)), engine.name
+    return JobSpec(workload, replace(caller, env={}), msgspec.to_builtins(target), engine.name)
 
 
 def _resolved(
@@ -108,12 +110,9 @@ def _resolved(
     )
 
 
-def make_mounted_folders(spec: JobSpec) -> None:
-    """Make the missing ones as this user. Where that fails, the engine makes them as root."""
-    mounts = (mount for _, each, _ in spec.workload.members() for mount in each.mounts)
-    for mount in (each for each in mounts if each.create and not target_of(spec).mirror):
-        with suppress(OSError):
-            os.makedirs(os.path.join(mount.host_path or "", mount.subpath or ""))
+def _folders_to_make(workload: Workload) -> tuple[str, ...]:
+    mounts = (mount for _, each, _ in workload.members() for mount in each.mounts if mount.create)
+    return tuple(os.path.join(mount.host_path or "", mount.subpath or "") for mount in mounts)
 
 
 def target_of(spec: JobSpec) -> Target:
@@ -142,18 +141,10 @@ def images_to_pull(spec: JobSpec, here: Collection[str]) -> list[str]:
     return wanted
 
 
-def pull(
-    ctx: NodeContext, spec: JobSpec, image: str, report: images.OnProgress | None
-) -> dict[str, str]:
-    api = Api(target_of(spec).engine.address)
-    return images.pull(api, image, ctx.settings, os.environ, report or (lambda _: None))
-
-
-def plan_for(ctx: NodeContext, record: Record, spec: JobSpec, inventory: Inventory) -> EnginePlan:
-    """The one plan that a dry run prints and a real run sends."""
-    target, edits, obstacles = target_of(spec), {}, {}
+def plan_for(spec: JobSpec, granted: Granted) -> EnginePlan:
+    target, inventory, edits, obstacles = target_of(spec), granted.inventory, {}, {}
     for _, container, _ in spec.workload.members():
-        own = [grant for grant in record.entry.grants or () if grant.container == container.name]
+        own = [grant for grant in granted.grants or () if grant.container == container.name]
         gpus = container.gpus or NO_GPUS
         means = target.means
         if target.mirror and container.privileged and means.device_variables == "numbers":
@@ -166,7 +157,7 @@ def plan_for(ctx: NodeContext, record: Record, spec: JobSpec, inventory: Invento
                 cpus=tuple(cpu for cpu in found.cpus if cpu < target.engine.cpus),
                 memory_nodes=tuple(node for node in found.memory_nodes if node == 0),
             )
-        share = shares.plan_share(ctx, record.entry, record.terms, own, gpus, inventory)
+        share = granted.shares.get(container.name)
         if share and (why := _limiter_obstacle(target, share)):
             obstacles[container.name], share = why, None
         nodes = extra_nodes(container.device_nodes, means.sysroot, vendors_of(means.vendors))
@@ -174,8 +165,19 @@ def plan_for(ctx: NodeContext, record: Record, spec: JobSpec, inventory: Invento
         edits[container.name] = replace(
             found, share=share, extra_nodes=tuple(nodes), groups=tuple(groups)
         )
-    who = Identity(id=record.entry.id, name=record.entry.name, grace_seconds=record.grace_seconds)
-    planned = replace(plan(spec.workload, who, target, edits), obstacles=obstacles)
+    who = Identity(
+        id=granted.id,
+        name=granted.name,
+        grace_seconds=granted.grace_seconds,
+        attempt=granted.attempt,
+    )
+    planned = replace(
+        plan(spec.workload, who, target, edits),
+        obstacles=obstacles,
+        folders_to_make=() if target.mirror else _folders_to_make(spec.workload),
+        stdin=target.stdin,
+        tty=target.tty,
+    )
     if target.mirror:
         from gpuyard.executors.engine.mirror import mirrored
 
@@ -184,7 +186,7 @@ def plan_for(ctx: NodeContext, record: Record, spec: JobSpec, inventory: Invento
 
 
 def _limiter_obstacle(target: Target, share: Share) -> str:
-    why = shares.host_obstacle(share, target.engine.dialect.unsafe_in_mounts)
+    why = share.host_obstacle(target.engine.dialect.unsafe_in_mounts)
     if target.mirror and not why:
         from gpuyard.executors.engine.mirror import limiter_obstacle
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.clients.engine.api import unless_refused
@@ -18,29 +17,20 @@ from gpuyard.executors.engine.container_state import History, look
 from gpuyard.executors.engine.group import ContainerGroup
 from gpuyard.model.errors import CannotStart
 from gpuyard.model.parts import Port
-from gpuyard.model.statuses import ENDED_STATES, ContainerStatus, State
+from gpuyard.model.statuses import (
+    CRASH_LOOP_FAILURES,
+    CUT_SHORT_EXIT_CODE,
+    ContainerStatus,
+    Observation,
+    Reason,
+)
 
 _LOOP_FAILURES = 2
-_HOPELESS_FAILURES = 4
 # How long an engine gets to restart a container itself, and the time between our own tries.
 _MEND_SECONDS = 3
 _STOP_CHECK_SECONDS = 0.05
-# For one that exited with 0 when it was told to end: the status of SIGTERM.
-_CUT_SHORT = 143
 _LEAST_SIDECAR_GRACE_SECONDS = 2
 _DONE = ("exited", 0)
-
-
-class Outlook(Struct, frozen=True):
-    state: State
-    message: str = ""
-    exit_code: int | None = None
-    # Waiting for it to become ready is no use.
-    hopeless: bool = False
-
-    @property
-    def ended(self) -> bool:
-        return self.state in ENDED_STATES
 
 
 class TaskRunner:
@@ -107,50 +97,55 @@ class TaskRunner:
                 return not found["State"].get("StoppedByUser")
         return is_due and bool(each.seen.error)
 
-    def advance(self) -> Outlook:
+    def advance(self) -> Observation:
         """Act on the latest observation. A container that cannot start raises."""
         if end := self.ending():
             return end
         if self.pause and self.pause.status.state == "waiting":
             self._start(self.pause)
-        elif outlook := self._mend():
-            return outlook
+        elif seen := self._mend():
+            return seen
         for at, each in enumerate(self.members):
             if each.status.state == "waiting":
                 self._start(each)
             if not each.member.awaited or self.members[at + 1].status.state != "waiting":
                 continue
             if each.member.role == "sidecar" and not each.status.ready:
-                return self._trouble() or Outlook("starting", _not_ready(each))
+                return self._trouble() or Observation("starting", _not_ready(each))
             if each.member.role == "init" and (each.status.state, each.status.exit_code) != _DONE:
                 waiting = f"init container {each.member.name} is running"
-                return self.ending() or self._trouble() or Outlook("starting", waiting)
+                return self.ending() or self._trouble() or Observation("starting", waiting)
         return self.ending() or self._trouble() or self._readiness()
 
     def _start(self, each: History) -> None:
         objects.start(self.group, each.member)
         self.observe([each])
 
-    def ending(self) -> Outlook | None:
+    def ending(self) -> Observation | None:
         for each in (e for e in (*self._mains, *self.members) if e.status.state == "exited"):
             name, code = each.member.name, each.status.exit_code
             if each.seen.state == "gone" and not (each.member.role == "init" and code == 0):
-                return Outlook("failed", f"container {name} was removed outside gpuyard", code)
+                return Observation(
+                    "failed", f"container {name} was removed outside gpuyard", code, "lost"
+                )
             if each.was_cut_short:
                 message = f"container {name} was cut short when the engine or the host went down"
-                return Outlook("failed", message, code or _CUT_SHORT)
+                return Observation("failed", message, code or CUT_SHORT_EXIT_CODE, "shutdown")
             if each.member.restarts_after(code or 0, each.seen.restarts) or (
                 each.was_signalled and not code
             ):
-                return Outlook("stopped", f"container {name} was stopped outside gpuyard", code)
+                return Observation(
+                    "stopped", f"container {name} was stopped outside gpuyard", code, "requested"
+                )
             if code:
                 kind = "init container" if each.member.role == "init" else "container"
-                return Outlook("failed", f"{kind} {each.describe_exit()}", code)
+                reason: Reason = "out_of_memory" if each.status.oom_killed else "error"
+                return Observation("failed", f"{kind} {each.describe_exit()}", code, reason)
             if all((main.status.state, main.status.exit_code) == _DONE for main in self._mains):
-                return Outlook("succeeded", "", 0)
+                return Observation("succeeded", "", 0)
         return None
 
-    def _mend(self) -> Outlook | None:
+    def _mend(self) -> Observation | None:
         """Start what the engine could not bring back, and rejoin namespaces that were replaced."""
         try:
             if self.pause and (end := self._mend_pause(self.pause)):
@@ -163,7 +158,7 @@ class TaskRunner:
                 if each.member.name in self._to_start:
                     self._start_if_overdue(each)
         except CannotStart as error:
-            return Outlook("unhealthy", error.cause)
+            return Observation("unhealthy", error.cause)
         return None
 
     def _start_if_overdue(self, each: History) -> None:
@@ -175,7 +170,7 @@ class TaskRunner:
         elif each.seen.error:
             raise CannotStart(f"container {name} cannot start: {each.seen.error}")
 
-    def _mend_pause(self, pause: History) -> Outlook | None:
+    def _mend_pause(self, pause: History) -> Observation | None:
         began = pause.seen.started_at if pause.seen.state in ("running", "paused") else None
         cut_off = [
             each
@@ -185,9 +180,11 @@ class TaskRunner:
             and (began is None or each.seen.started_at < began)
         ]
         if pause.seen.state == "gone" or any(each.member.restart == "no" for each in cut_off):
-            return Outlook("failed", "the container that held its network has ended")
+            return Observation(
+                "failed", "the container that held its network has ended", reason="lost"
+            )
         if pause.seen.state == "restarting":
-            return Outlook("unhealthy", "its network is being set up again")
+            return Observation("unhealthy", "its network is being set up again")
         if began is None:
             self._start(pause)
         for each in cut_off:
@@ -201,26 +198,37 @@ class TaskRunner:
             each.status = replace(each.status, message=why, ready=False)
             self._ask_to_end(each)
 
-    def _trouble(self) -> Outlook | None:
+    def _trouble(self) -> Observation | None:
         for each in self.members:
             status = each.status
             if status.state == "paused":
-                return Outlook("unhealthy", f"container {status.name} is paused")
+                return Observation("unhealthy", f"container {status.name} is paused")
             if each.failures >= _LOOP_FAILURES and status.state != "exited":
                 why = f"{status.name} {each.sickness}" if each.sickness else each.describe_exit()
                 message = f"crash loop: {why}, and was restarted {status.restarts} times"
-                return Outlook("unhealthy", message, hopeless=each.failures >= _HOPELESS_FAILURES)
+                is_lasting = each.failures >= CRASH_LOOP_FAILURES
+                return Observation(
+                    "unhealthy", message, reason="crash_loop" if is_lasting else "restarting"
+                )
             if each.kill_at is not None:
-                return Outlook("unhealthy", f"container {status.name} restarts: {status.message}")
+                return Observation(
+                    "unhealthy",
+                    f"container {status.name} restarts: {status.message}",
+                    reason="restarting",
+                )
             if status.state == "restarting":
-                return Outlook("unhealthy", f"container {each.describe_exit()}, and will restart")
+                return Observation(
+                    "unhealthy",
+                    f"container {each.describe_exit()}, and will restart",
+                    reason="restarting",
+                )
         return None
 
-    def _readiness(self) -> Outlook:
+    def _readiness(self) -> Observation:
         for each in self.members:
             if each.status.state == "running" and not each.status.ready:
-                return Outlook("unhealthy" if each.was_ready else "starting", _not_ready(each))
-        return Outlook("running")
+                return Observation("unhealthy" if each.was_ready else "starting", _not_ready(each))
+        return Observation("running")
 
     def stop(self, grace_seconds: Callable[[], float]) -> None:
         """Main containers first, then sidecars. They share a grace period, which may shrink."""

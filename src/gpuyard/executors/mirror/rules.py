@@ -19,11 +19,11 @@ from gpuyard.executors.mirror.paths import (
     mount_under,
     moved,
 )
-from gpuyard.inputs.settings import SHARED_FOLDER, SYSTEM_FILE
+from gpuyard.hardware.vendors import vendors_of
+from gpuyard.inputs.settings import SHARED_FOLDER, SYSTEM_FILE, Settings
 from gpuyard.model.errors import InvalidField
 from gpuyard.model.parts import OWN_FOLDER
 from gpuyard.model.workloads import Workload
-from gpuyard.node.context import NodeContext
 from gpuyard.system.sysfs import read_text
 from gpuyard.yard.lookup import SELF
 
@@ -89,8 +89,8 @@ def _stat(path: str) -> os.stat_result | None:
 
 
 class Rules:
-    def __init__(self, ctx: NodeContext, paths: Paths, socket_path: str | None = None) -> None:
-        self._ctx, self._paths, self._kernel = ctx, paths, kernel_mounts()
+    def __init__(self, settings: Settings, paths: Paths, socket_path: str | None = None) -> None:
+        self._settings, self._paths, self._kernel = settings, paths, kernel_mounts()
         env, config = os.environ, os.environ.get("XDG_CONFIG_HOME") or "~/.config"
         logins = (
             *(env.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep),
@@ -99,19 +99,19 @@ class Rules:
         )
         files = (os.path.expanduser(each) for each in logins if each)
         self._guarded = {path: "gpuyard's own logins" for path in files if os.path.exists(path)}
-        self._guarded[ctx.folder.root] = "the state folder"
+        self._guarded[settings.state_root()] = "the state folder"
         if socket_path:
             self._guarded[socket_path] = "the engine's socket"
 
     def variable(self, name: str, value: str) -> str:
-        settings = self._ctx.settings
+        settings = self._settings
         if _matches(name, settings.mirror_ignore_env):
             return "it is in mirror_ignore_env"
         if not _matches(name, settings.mirror_env):
             return "it is not in mirror_env"
         chosen_by = (
             (row.selector_variable, row.mask_variable, row.injection.runtime_variable)
-            for row in self._ctx.vendors.values()
+            for row in vendors_of(self._settings.vendors).values()
         )
         is_vendors = name in RESERVED_VARIABLES or any(name in each for each in chosen_by)
         if _matches(name, _OWN_VARIABLES):
@@ -121,7 +121,7 @@ class Rules:
         return "it holds a service account's token" if has_account_token(value) else ""
 
     def mount(self, mount: OwnMount) -> str:
-        if _is_listed(mount.path, self._ctx.settings.mirror_ignore_mounts):
+        if _is_listed(mount.path, self._settings.mirror_ignore_mounts):
             return "it is in mirror_ignore_mounts"
         if what := next(self._exposed_by(mount), None):
             return f"it would expose {what}"
@@ -159,13 +159,13 @@ class Rules:
         return mount.device + moved(real, mount.path, mount.root).rstrip("/") if mount else real
 
     def device(self, path: str, host_path: str) -> str:
-        if _is_listed(path, self._ctx.settings.mirror_ignore_devices):
+        if _is_listed(path, self._settings.mirror_ignore_devices):
             return "it is in mirror_ignore_devices"
         return "accelerators come only by a grant" if self._is_card(path, host_path) else ""
 
     def _is_card(self, path: str, host_path: str) -> bool:
         prefixes: set[str] = {*_COMMON_NODES}
-        for row in self._ctx.vendors.values():
+        for row in vendors_of(self._settings.vendors).values():
             own = row.injection
             named = (own.node or "", *own.shared_nodes, *own.optional_own_nodes)
             stems = (re.split(r"[{*]", each)[0] for each in (*row.node_prefixes, *named))
@@ -177,7 +177,7 @@ class Rules:
         if found is None or not stat.S_ISCHR(found.st_mode):
             return False
         # Under another name, its number gives it away.
-        roots = {"", (self._ctx.settings.sysroot or "").rstrip("/")}
+        roots = {"", (self._settings.sysroot or "").rstrip("/")}
         cards = (_stat(x) for root in roots for p in prefixes for x in glob(f"{escape(root + p)}*"))
         if any(each and each.st_rdev == found.st_rdev for each in cards):
             return True

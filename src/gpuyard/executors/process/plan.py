@@ -1,91 +1,52 @@
-"""What the local backend would run, and what it must refuse."""
+"""What the process executor would run, and what it must refuse."""
 
 import os
-import re
-import resource
-from collections.abc import Mapping, Sequence
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.access.edits import RESERVED_VARIABLES, Edits, refuse_variables
-from gpuyard.access.inheritance import (
-    MEMORY_NODES_VARIABLE,
-    UNPINNED_VARIABLE,
-    without_parents_choices,
-)
-from gpuyard.access.shares import Share, with_libraries
+from gpuyard.access.edits import RESERVED_VARIABLES, Edits, edits_for, laid_over, refuse_variables
+from gpuyard.access.inheritance import MEMORY_NODES_VARIABLE, UNPINNED_VARIABLE
+from gpuyard.access.shares import LOADER_SEPARATORS, Share, with_libraries
+from gpuyard.executors.caller import Caller
+from gpuyard.executors.interface import Granted, JobSpec, Streams
 from gpuyard.executors.process import programs
-from gpuyard.model.errors import CannotStart, InvalidField, quote
+from gpuyard.hardware.vendors import Vendors
+from gpuyard.model.containers import parse_restart
+from gpuyard.model.errors import InvalidField, quote
 from gpuyard.model.parts import parse_ulimit
-from gpuyard.model.units import format_ranges, parse_ranges
+from gpuyard.model.requests import NO_GPUS
+from gpuyard.model.units import GIB, format_ranges
 from gpuyard.model.workloads import Workload, changed_fields
+from gpuyard.system.procfs import ATTEMPT_VARIABLE, WORKLOAD_VARIABLE
 
-_CARRIED_LIMITS = ("NOFILE", "MEMLOCK", "STACK", "CORE", "NPROC", "AS", "CPU", "FSIZE")
 _HONOURED = (
     *("name", "namespace", "containers", "labels", "annotations", "priority", "grace_seconds"),
-    *("host_network", "host_ipc", "share_pid", "time_limit"),
+    *("host_network", "host_ipc", "share_pid", "time_limit", "restart"),
     *("command", "args", "script", "working_dir", "env", "pass_env", "gpus", "ulimits"),
 )
-# An inline script is an open file in memory, just below the lifeline.
+# An inline script is an open file in memory. As in native/parent/job.c.
 SCRIPT_FD = 99
-_CPU_RANGES = r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*"
+_SHOWN_FIELDS = (
+    *("command", "working_dir", "env", "unset", "cpus", "memory_nodes", "nics", "script"),
+    *("ulimits", "share", "limiter_obstacle"),
+)
 
 
-class Caller(Struct, frozen=True, kw_only=True):
-    """What a child of the submitting process would inherit, kept for a job that starts later."""
+class Output(Struct, frozen=True, kw_only=True):
+    """Where a job's output goes. It is a spec's `target`."""
 
-    env: dict[str, str]
-    working_dir: str
-    umask: int
-    soft_limits: dict[str, int]
-    cpus: tuple[int, ...]
-    niceness: int
-    # It runs in a job with --pin-cpus or --bind-memory, which a new job has to undo.
-    was_pinned: bool = False
-    was_memory_bound: bool = False
-
-    @classmethod
-    def current(cls, env: Mapping[str, str] | None = None) -> "Caller":
-        try:
-            working_dir = os.getcwd()
-        except FileNotFoundError:
-            raise CannotStart("the current folder no longer exists", "Change to one.") from None
-        return cls(
-            env=dict(os.environ if env is None else env),
-            working_dir=working_dir,
-            umask=_umask(),
-            soft_limits={
-                name: resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0]
-                for name in _CARRIED_LIMITS
-            },
-            cpus=tuple(sorted(os.sched_getaffinity(0))),
-            niceness=os.getpriority(os.PRIO_PROCESS, 0),
-        )
-
-    def without_parents_choices(self) -> "Caller":
-        """The caller as it would be if gpuyard had chosen nothing for the job that it runs in."""
-        unpinned = self.env.get(UNPINNED_VARIABLE, "")
-        was_pinned = bool(re.fullmatch(_CPU_RANGES, unpinned))
-        return replace(
-            self,
-            env=without_parents_choices(self.env),
-            cpus=tuple(parse_ranges(unpinned)) if was_pinned else self.cpus,
-            was_pinned=was_pinned,
-            was_memory_bound=MEMORY_NODES_VARIABLE in self.env,
-        )
+    detached: bool = True
+    log_bytes: int = GIB
+    path: str | None = None
 
 
-def _umask() -> int:
-    # os.umask can only read it by changing it, which other threads would see.
-    with open("/proc/self/status", "rb") as status:
-        return next((int(row.split()[1], 8) for row in status if row.startswith(b"Umask:")), 0o022)
-
-
-class LocalPlan(Struct, frozen=True, kw_only=True):
+class ProcessPlan(Struct, frozen=True, kw_only=True):
     """`env` is laid over the caller's, less `unset`. No `cpus` means the caller's own."""
 
-    backend: str = "local"
+    container: str
     command: tuple[str, ...]
     working_dir: str
     env: dict[str, str]
@@ -98,23 +59,60 @@ class LocalPlan(Struct, frozen=True, kw_only=True):
     share: Share | None = None
     # Why the limiter will not hold the share: nothing if it will, None if none was planned.
     limiter_obstacle: str | None = None
+    caller: Caller
+    output: Output
+    job_id: str = ""
+    attempt: int = 1
+    # A simulated host's CPUs and NUMA nodes need not exist here.
+    is_simulated: bool = False
+
+    @property
+    def shares(self) -> dict[str, Share]:
+        return {self.container: self.share} if self.share else {}
+
+    @property
+    def obstacles(self) -> dict[str, str]:
+        return {} if self.limiter_obstacle is None else {self.container: self.limiter_obstacle}
+
+    @property
+    def whole_env(self) -> dict[str, str]:
+        marks = {WORKLOAD_VARIABLE: self.job_id, ATTEMPT_VARIABLE: str(self.attempt)}
+        return laid_over(self.caller.env, self.env, self.unset) | marks
+
+    @property
+    def search_path(self) -> list[str]:
+        return os.get_exec_path(self.caller.env | self.env)
+
+    def describe(self) -> dict[str, Any]:
+        return {field: getattr(self, field) for field in _SHOWN_FIELDS}
 
 
-def check(workload: Workload, caller: Caller) -> None:
-    """Fail now, and not after hours in the queue."""
-    _refuse_unsupported(workload)
-    planned = plan(workload, caller, Edits(env={}))
+def check(spec: JobSpec, streams: Streams) -> None:
+    """Refuse now what would otherwise fail after hours in the queue."""
+    _refuse_unsupported(spec.workload, streams)
+    planned = with_edits(spec, Edits(env={}))
     if not os.path.isdir(planned.working_dir):
         raise InvalidField(
             "containers[0].working_dir",
             f"{quote(planned.working_dir)} is not a folder",
             "Create it, or name another.",
         )
-    programs.check(planned.command, planned.working_dir, os.get_exec_path(caller.env | planned.env))
+    programs.check(planned.command, planned.working_dir, planned.search_path)
+    if streams.detached and not spec.stores_stdin and programs.reads_stdin(planned.command):
+        raise InvalidField(
+            "containers[0].command",
+            f"{quote(planned.command[0])} reads its script from stdin, and a detached job has none",
+            "Name a script, or pipe one in and add -i.",
+        )
+    if path := planned.output.path:
+        existing = path if os.path.exists(path) else os.path.dirname(path)
+        if os.path.isdir(path) or not os.access(existing, os.W_OK):
+            remedy = "Name a file in a folder that exists and that you may write to."
+            raise InvalidField("output", f"{quote(path)} cannot be written", remedy)
 
 
-def _refuse_unsupported(workload: Workload) -> None:
-    """Fields are refused unless known to be honoured, so that a new one is never dropped."""
+def _refuse_unsupported(workload: Workload, streams: Streams) -> None:
+    """Refuse each field that is not known to be honoured, so that a new one is never dropped."""
     container = workload.containers[0]
     given = [f"containers[0].{name}" for name in changed_fields(container) if name not in _HONOURED]
     given += [name for name in changed_fields(workload) if name not in _HONOURED]
@@ -124,21 +122,47 @@ def _refuse_unsupported(workload: Workload) -> None:
         raise InvalidField(
             given[0],
             "the local backend cannot honour this",
-            "Leave it out, or name an image: a local workload is one command, run once.",
+            "Leave it out, or name an image: a local workload is one command.",
         )
+    if parse_restart(container.restart or workload.restart)[0] != "no" and not streams.detached:
+        raise InvalidField("restart", "a local job restarts only when detached", "Add --detach.")
     try:
         refuse_variables(container, RESERVED_VARIABLES)
     except InvalidField as error:
         raise error.under("containers[0]") from None
 
 
-def plan(workload: Workload, caller: Caller, edits: Edits) -> LocalPlan:
-    container = workload.containers[0]
+def plan(spec: JobSpec, granted: Granted, vendors: Vendors) -> ProcessPlan:
+    container, edits = spec.workload.main, Edits(env={})
+    if granted.grants is not None:
+        gpus, form = container.gpus or NO_GPUS, granted.device_variables
+        edits = edits_for(granted.grants, gpus, granted.inventory, vendors, form)
+        edits = replace(edits, env=edits.env | granted.env)
+    share, obstacle = granted.shares.get(container.name), None
+    if share and not (obstacle := share.host_obstacle(LOADER_SEPARATORS)):
+        # Even if the command itself cannot load the limiter, what it starts may.
+        obstacle = _program_obstacle(with_edits(spec, edits), share)
+        edits = replace(edits, share=share)
+    return replace(
+        with_edits(spec, edits),
+        limiter_obstacle=obstacle,
+        job_id=granted.id,
+        attempt=granted.attempt,
+        is_simulated=granted.inventory.simulated,
+    )
+
+
+def with_edits(spec: JobSpec, edits: Edits) -> ProcessPlan:
+    container, caller = spec.workload.main, spec.caller
+    output = msgspec.convert(spec.target or {}, Output)
     env = edits.env_with(container.env)
     if edits.cpus:
         env[UNPINNED_VARIABLE] = format_ranges(caller.cpus)
     if edits.memory_nodes:
         env[MEMORY_NODES_VARIABLE] = format_ranges(edits.memory_nodes)
+    # Python would hold its output back until it exits, and lose it if it is stopped.
+    if (output.detached or output.path) and "PYTHONUNBUFFERED" not in caller.env:
+        env.setdefault("PYTHONUNBUFFERED", "1")
     # Launchers refuse two device variables that disagree, even if one is another vendor's.
     unset = RESERVED_VARIABLES.union(edits.unset).difference(env) if edits.env else ()
     working_dir = caller.working_dir
@@ -147,8 +171,8 @@ def plan(workload: Workload, caller: Caller, edits: Edits) -> LocalPlan:
         env = {"PWD": working_dir} | env
     if edits.share:
         env |= with_libraries(caller.env | env, edits.share.variables(in_container=False))
-    return LocalPlan(
-        share=edits.share,
+    return ProcessPlan(
+        container=container.name,
         command=(*container.program(f"/proc/self/fd/{SCRIPT_FD}"), *container.args),
         working_dir=working_dir,
         env=env,
@@ -158,19 +182,19 @@ def plan(workload: Workload, caller: Caller, edits: Edits) -> LocalPlan:
         nics=edits.nics,
         script=container.script and container.script_text(),
         ulimits={name: parse_ulimit(name, text) for name, text in container.ulimits.items()},
+        share=edits.share,
+        caller=caller,
+        output=output,
     )
 
 
-def limiter_obstacle(planned: LocalPlan, caller: Caller, share: Share) -> str:
-    """Why the limiter will not load in its command, or nothing."""
+def _program_obstacle(planned: ProcessPlan, share: Share) -> str:
+    """Say why the limiter will not load in the plan's command, or return nothing."""
     from gpuyard.access import loading
 
-    search_path = os.pathsep.join(os.get_exec_path(caller.env | planned.env))
-    command: Sequence[str] = planned.command
-    if planned.script and command[0].endswith(f"/{SCRIPT_FD}"):
-        command = planned.script.partition("\n")[0].removeprefix("#!").split()
     variables = tuple(share.variables(in_container=False))
+    search_path = os.pathsep.join(planned.search_path)
     files = loading.Files(
         loading.open_on_host, search_path, planned.working_dir, variables, is_private=True
     )
-    return loading.obstacle(command, files)
+    return loading.obstacle(planned.command, files)

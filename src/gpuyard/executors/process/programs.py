@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 
 from gpuyard.model.errors import CannotStart, quote
 
@@ -76,6 +77,16 @@ def _first_line(path: str) -> str:
         with suppress(OSError), open(path, "rb") as file:
             head = file.readline(_FIRST_LINE_BYTES)
     return "" if b"\0" in head else os.fsdecode(head)
+
+
+def reads_stdin(command: Sequence[str]) -> bool:
+    """Whether the command is an interpreter that takes its script from stdin."""
+    name, arguments = os.path.basename(command[0]), command[1:]
+    if re.fullmatch(r"python[0-9.]*", name):
+        return not arguments or arguments[0] == "-"
+    options = list(takewhile(lambda word: re.fullmatch(r"-[a-zA-Z]+|--login", word), arguments))
+    letters = "".join(word for word in options if word != "--login")
+    return name in _SHELLS and "c" not in letters and ("s" in letters or options == list(arguments))
 
 
 def failure(program: str, error: OSError) -> CannotStart:

@@ -5,10 +5,12 @@ They are real-time signals, which queue and so are never merged with those of a 
 
 import signal
 
-from gpuyard.system.procfs import TERMINAL_STOPS
+from gpuyard.system.procfs import STOP_SIGNAL, TERMINAL_STOPS
 
-STOP = signal.SIGRTMIN
+STOP = STOP_SIGNAL
 CLIENT_GONE = signal.SIGRTMIN + 1
+# Between the standard signals and the real-time ones that a program may use.
+OF_LIBC = range(32, signal.SIGRTMIN)
 FORWARDED = (
     signal.SIGHUP,
     signal.SIGINT,

@@ -1,159 +1,165 @@
-"""Starting a plan as a child process."""
+"""Starting a plan through native/parent, which sets the job up and waits for a word to run it."""
 
 import errno
-import fcntl
 import os
 import resource
 import signal
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import NoReturn
 
-from msgspec import Struct
-
-from gpuyard.access.edits import laid_over
+from gpuyard.access.shares import NATIVE_FOLDER
 from gpuyard.executors.process import programs
-from gpuyard.executors.process.plan import SCRIPT_FD, Caller, LocalPlan
-from gpuyard.model.errors import CannotStart, GpuyardError, quote
-from gpuyard.system import libc
-from gpuyard.system.failures import decode_failure, encode_failure
-from gpuyard.system.procfs import WORKLOAD_VARIABLE
+from gpuyard.executors.process.plan import ProcessPlan
+from gpuyard.model.errors import CannotStart, GpuyardError, StartHindered, quote
+from gpuyard.system import libc, session
+from gpuyard.system.failures import PASSING_ERRORS
+from gpuyard.system.procfs import ProcessId
 
-# Above the descriptors that shell scripts redirect by number.
-_LOWEST_HELD_FD = 100
+PARENT = f"{NATIVE_FOLDER}/parent"
+# A key and its value, as native/parent/spec.h reads them.
+Word = tuple[str, object]
+_UNLIMITED = 2**64 - 1
+_FAILURES = {
+    "cpus": (
+        "none of the CPUs near the granted devices may be used from this login",
+        "Run without --pin-cpus.",
+    ),
+    "memory_nodes": (
+        "the memory near the granted devices may not be chosen from this login",
+        "Run without --bind-memory.",
+    ),
+}
 
 
-class Launch(Struct, frozen=True, kw_only=True):
-    plan: LocalPlan
-    caller: Caller
-    workload_id: str
-    # Left open in the workload, so that its booking outlives whoever started it.
-    held_fds: Sequence[int]
-    # Where a detached workload writes. None keeps the caller's terminal, group and signals.
-    log_fd: int | None
-    blocked_signals: Iterable[int] = ()
-    # A simulated host's CPUs and NUMA nodes need not exist here.
-    is_simulated: bool = False
+def spawn(
+    plan: ProcessPlan,
+    held_fds: Sequence[int],
+    words: Iterable[Word],
+    run_parent: Callable[[list[str], dict[str, str], list[int]], None],
+    commit: Callable[[list[ProcessId]], None],
+) -> None:
+    """Return once the job's program runs.
 
-
-def start(launch: Launch, before_exec: Callable[[], None]) -> int:
-    """Give the pid once the command runs. `before_exec` is called in the child."""
-    errors, report = os.pipe()
-    pid = os.fork()
-    if pid == 0:
+    `run_parent` starts that program with a command, an environment and descriptors to inherit.
+    `commit` gets the job's pid and those of its parents. If it raises, nothing of the job runs.
+    """
+    with ExitStack() as ours:
         try:
-            _become(launch, before_exec)
-        except BaseException as error:  # noqa: BLE001 - a forked child must never return
-            os.write(report, encode_failure(_explain(error, launch)))
-        finally:
-            os._exit(125)
-    os.close(report)
-    with open(errors, "rb") as pipe:
-        message = pipe.read()
-    if message:
-        os.waitpid(pid, 0)
-        raise decode_failure(message)
-    return pid
+            control = _start(plan, held_fds, words, run_parent, ours)
+        except OSError as error:
+            _fail(plan, "start", error)
+        answer = _read_line(control)
+        if answer[:1] == ["ready"]:
+            commit([ProcessId.of(int(pid)) for pid in answer[1:]])
+            try:
+                os.write(control, b"!")
+            except OSError:
+                return  # It was killed just now, which its keeper will find.
+            if not (answer := _read_line(control)):
+                return
+    if not answer:
+        raise StartHindered(f"{quote(plan.command[0])} was killed before it could start")
+    number = int(answer[2])
+    _fail(plan, answer[1], OSError(number, os.strerror(number)))
 
 
-def _explain(error: BaseException, launch: Launch) -> GpuyardError:
-    plan = launch.plan
-    if isinstance(error, GpuyardError):
-        return error
-    if not isinstance(error, OSError):
-        return CannotStart(f"{quote(plan.command[0])} did not start: {error!r}")
-    # The program or its interpreter may have gone while the job waited.
+def open_output(plan: ProcessPlan, flags: int) -> int:
+    """Open the user's own file for the job's output. What it holds already is kept."""
+    path = plan.output.path or ""
     try:
-        search_path = os.get_exec_path(launch.caller.env | plan.env)
-        programs.check(plan.command, plan.working_dir, search_path)
-    except CannotStart as cause:
-        return cause
-    return programs.failure(plan.command[0], error)
-
-
-def _become(launch: Launch, before_exec: Callable[[], None]) -> NoReturn:
-    plan = launch.plan
-    if launch.log_fd is not None:
-        os.setsid()
-        os.dup2(launch.log_fd, 1)
-        os.dup2(launch.log_fd, 2)
-    try:
-        os.chdir(plan.working_dir)
+        return os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666 & ~plan.caller.umask)
     except OSError as error:
-        raise CannotStart(f"cannot enter {quote(plan.working_dir)}: {error.strerror}") from None
-    before_exec()
-    for fd in launch.held_fds:
-        _hold(fd)
-    if launch.log_fd is not None:
-        _inherit_from(launch.caller)
-    if launch.log_fd is not None or launch.caller.was_pinned:
-        with suppress(OSError):
-            os.sched_setaffinity(0, launch.caller.cpus)
-    if launch.caller.was_memory_bound:
-        libc.unbind_memory()
-    if plan.script:
-        os.dup2(os.memfd_create("script"), SCRIPT_FD)
-        os.pwrite(SCRIPT_FD, os.fsencode(plan.script), 0)
-    for name, limits in plan.ulimits.items():
-        try:
-            resource.setrlimit(getattr(resource, f"RLIMIT_{name.upper()}"), limits)
-        except (OSError, ValueError):
-            raise CannotStart(f"the ulimit {name} is more than you may have", "Lower it.") from None
-    _pin(launch)
-    _restore_signals(launch)
-    env = laid_over(launch.caller.env, plan.env, plan.unset) | {
-        WORKLOAD_VARIABLE: launch.workload_id
-    }
+        raise StartHindered(f"cannot write to {quote(path)}: {error.strerror}") from None
+
+
+def _start(
+    plan: ProcessPlan,
+    held_fds: Sequence[int],
+    words: Iterable[Word],
+    run_parent: Callable[[list[str], dict[str, str], list[int]], None],
+    ours: ExitStack,
+) -> int:
+    """Start the parent, and return our end of the socket to the job's process."""
+    with ExitStack() as theirs:
+        control, other_end = libc.socket_pair()
+        ours.callback(os.close, control)
+        theirs.callback(os.close, other_end)
+
+        def in_memory(data: bytes) -> int:
+            theirs.callback(os.close, fd := os.memfd_create("gpuyard"))
+            os.pwrite(fd, data, 0)
+            return fd
+
+        fds: list[tuple[str, int]] = [("control", other_end), *(("hold", fd) for fd in held_fds)]
+        if plan.script:
+            fds.append(("script", in_memory(os.fsencode(plan.script))))
+        every = (*fds, *words, *_job_words(plan))
+        spec = in_memory(os.fsencode("".join(f"{key}\0{value}\0" for key, value in every)))
+        # The job's libraries, the limiter among them, are not for the parent.
+        env = {name: value for name, value in plan.whole_env.items() if not name.startswith("LD_")}
+        run_parent([PARENT, str(spec), plan.job_id], env, [spec, *(fd for _, fd in fds)])
+    return control
+
+
+def _job_words(plan: ProcessPlan) -> Iterator[Word]:
+    caller, is_detached = plan.caller, plan.output.detached
+    yield from (("word", word) for word in plan.command)
+    yield from (("env", f"{name}={value}") for name, value in plan.whole_env.items())
+    yield "working_dir", plan.working_dir
+    yield "simulated", int(plan.is_simulated)
+    yield "unbind_memory", int(caller.was_memory_bound)
+    yield from (("cpu", cpu) for cpu in plan.cpus)
+    yield from (("memory_node", node) for node in plan.memory_nodes)
+    if is_detached or caller.was_pinned:
+        yield from (("caller_cpu", cpu) for cpu in caller.cpus)
+    if is_detached:
+        yield from (("umask", caller.umask), ("niceness", caller.niceness))
+        # A helper from another login may have lower hard limits, and cannot raise them.
+        for name, (_, own_hard) in session.limits().items():
+            hard = min(caller.hard_limits.get(name, own_hard) % 2**64, own_hard % 2**64)
+            if name in caller.soft_limits:
+                yield _limit(name, min(caller.soft_limits[name] % 2**64, hard), hard)
+    yield from (_limit(name.upper(), *limits) for name, limits in plan.ulimits.items())
+    # Python ignores these two. In the foreground, what nohup or a shell ignored stays ignored.
+    reset = range(1, signal.NSIG) if is_detached else (signal.SIGPIPE, signal.SIGXFSZ)
+    yield from (("reset_signal", int(number)) for number in reset)
+
+
+def _limit(name: str, soft: int, hard: int) -> Word:
+    number = getattr(resource, f"RLIMIT_{name}")
+    return "limit", f"{number} {soft & _UNLIMITED} {hard & _UNLIMITED} limit_{name.lower()}"
+
+
+def _read_line(fd: int) -> list[str]:
+    """Read the words of the one short line that the job's process has sent, if it has sent one."""
     try:
-        os.execvpe(plan.command[0], plan.command, env)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    # A script with no "#!" line, which shells and execvp(3) hand to sh.
-    os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *plan.command], env)
+        return os.read(fd, 256).decode().split()
+    except ConnectionError:
+        return []
 
 
-def _hold(fd: int) -> None:
-    try:
-        fcntl.fcntl(fd, fcntl.F_DUPFD, _LOWEST_HELD_FD)
-    except OSError:
-        os.set_inheritable(fd, True)
+def _fail(plan: ProcessPlan, step: str, error: OSError) -> NoReturn:
+    raise _explain(plan, step, error) from None
 
 
-def _inherit_from(caller: Caller) -> None:
-    """As far as the helper's own limits allow: it may have been started from another login."""
-    os.umask(caller.umask)
-    for name, soft in caller.soft_limits.items():
-        limit = getattr(resource, f"RLIMIT_{name}")
-        hard = resource.getrlimit(limit)[1]
-        fits = hard == resource.RLIM_INFINITY or 0 <= soft <= hard
-        resource.setrlimit(limit, (soft if fits else hard, hard))
-    with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, caller.niceness)
-
-
-def _pin(launch: Launch) -> None:
-    if launch.plan.cpus:
+def _explain(plan: ProcessPlan, step: str, error: OSError) -> GpuyardError:
+    program, reason = quote(plan.command[0]), error.strerror
+    if step in _FAILURES:
+        return CannotStart(*_FAILURES[step])
+    if step.startswith("limit_"):
+        name = step.removeprefix("limit_")
+        return CannotStart(f"the ulimit {name} is more than you may have", "Lower it.")
+    if step == "working_dir":  # A network file system may be back in a moment.
+        return StartHindered(f"cannot enter {quote(plan.working_dir)}: {reason}")
+    if step == "program":
+        # It or its interpreter may have gone while the job waited.
         try:
-            os.sched_setaffinity(0, launch.plan.cpus)
-        except OSError:
-            if not launch.is_simulated:
-                raise CannotStart(
-                    "none of the CPUs near the granted devices may be used from this login",
-                    "Run without --pin-cpus.",
-                ) from None
-    nodes = launch.plan.memory_nodes
-    if nodes and not libc.bind_memory(nodes) and not launch.is_simulated:
-        raise CannotStart(
-            "the memory near the granted devices may not be chosen from this login",
-            "Run without --bind-memory.",
-        )
-
-
-def _restore_signals(launch: Launch) -> None:
-    """Undo Python's handlers. In the foreground, what nohup or a shell ignored stays ignored."""
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        inherited = launch.log_fd is None and number not in (signal.SIGPIPE, signal.SIGXFSZ)
-        if not (inherited and signal.getsignal(number) == signal.SIG_IGN):
-            signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, launch.blocked_signals)
+            programs.check(plan.command, plan.working_dir, plan.search_path)
+        except CannotStart as cause:
+            return cause
+        return programs.failure(plan.command[0], error)
+    if error.errno == errno.ENOENT:
+        return StartHindered(f"{PARENT} is missing", "Install gpuyard again.")
+    kind = StartHindered if error.errno in PASSING_ERRORS else CannotStart
+    return kind(f"cannot start {program}: {reason}")

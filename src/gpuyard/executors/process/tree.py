@@ -15,16 +15,14 @@ _RECHECK_SECONDS = 0.2
 
 
 class Teardown:
-    """Does nothing until `begin`. From then on, call `advance` until it gives None."""
+    """Call `begin`, and then `advance` until it gives None."""
 
     def __init__(self, members: Callable[[], Sequence[Stat]]) -> None:
         self._members = members
         self._ask_at = self._force_at = math.inf
         self._has_asked = False
-
-    @property
-    def has_begun(self) -> bool:
-        return self._force_at < math.inf
+        # The name of each process that had to be ended, by its pid.
+        self.signalled: dict[int, str] = {}
 
     def begin(self, after_seconds: float, grace_seconds: float) -> None:
         """A second call can only bring the deadlines forward."""
@@ -38,7 +36,10 @@ class Teardown:
         if not members:
             return None
         now = monotonic()
+        if now >= self._ask_at and not self._has_asked:
+            self.signalled = {each.pid: each.name for each in members if not each.exited}
         if now >= self._force_at:
+            self._has_asked = True
             _send(members, signal.SIGKILL)
         elif now >= self._ask_at and not self._has_asked:
             # Only once: processes that start after this are the workload's own cleaning up.

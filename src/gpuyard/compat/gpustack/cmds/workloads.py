@@ -8,11 +8,11 @@ from collections.abc import Callable
 from gpuyard.compat.gpustack import deployer, detector, envs, settings
 from gpuyard.compat.gpustack.cmds.printing import add_format, as_json, as_table, seconds, show
 from gpuyard.compat.gpustack.deployer.deployers import usable_deployer
+from gpuyard.executors.commands import Command
 from gpuyard.inputs.text import read_file
 from gpuyard.model.errors import InvalidInput, NotFound
 from gpuyard.model.units import GIB
 from gpuyard.yard.job import Job, execute
-from gpuyard.yard.reaching import Command
 
 
 def labels(text: str) -> dict[str, str]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from gpuyard.compat.gpustack.deployer.streams import WorkloadExecStream
 from gpuyard.compat.gpustack.errors import translating_errors
+from gpuyard.executors.commands import Command, checked_words
 from gpuyard.model import checks
 from gpuyard.yard.job import Job, execute
-from gpuyard.yard.reaching import Command, checked_words
 
 Logs = Iterator[bytes] | bytes
 AsyncLogs = AsyncIterator[bytes] | bytes

@@ -9,8 +9,8 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from gpuyard.executors.commands import Command
 from gpuyard.yard.job import Job, execute
-from gpuyard.yard.reaching import Command
 
 _CHUNK_BYTES = 1 << 16
 

@@ -1,1 +1,0 @@
-"""The engine backend: Docker and Podman, through the API that they share."""

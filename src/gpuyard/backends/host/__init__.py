@@ -1,0 +1,1 @@
+"""The backend that queues, starts and keeps workloads on this host."""

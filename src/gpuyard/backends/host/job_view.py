@@ -1,0 +1,85 @@
+"""Following one of the caller's own jobs through its record, without its lock."""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from gpuyard.backends.host import launch
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.reconcile import reconcile
+from gpuyard.backends.host.records import Record
+from gpuyard.backends.host.scheduler import Watch, sleep
+from gpuyard.executors.interface import Granted, JobSpec
+from gpuyard.model.errors import NotFound, StateError
+from gpuyard.model.statuses import Observation
+from gpuyard.node import shares
+from gpuyard.node.context import NodeContext
+
+CHECK_SECONDS = 0.1
+_RECONCILE_SECONDS = 2
+
+
+class HostJobView:
+    """An executor's `JobView` of the job that `first` is a record of."""
+
+    def __init__(self, ctx: NodeContext, name: str, first: Record) -> None:
+        self.ctx, self.folder, self.first = ctx, JobFiles(ctx, name), first
+        self.id, self.is_detached = first.entry.id, first.detached
+        self._reconciled_at = time.monotonic()
+
+    def record(self) -> Record | None:
+        """Return its latest record. None once it has been removed, or replaced by another job."""
+        self._reconcile_if_due()
+        found = self.folder.load()
+        return found if found and found.entry.id == self.id else None
+
+    def observe(self) -> Observation | None:
+        return (record := self.record()) and record.observation
+
+    def spec(self) -> JobSpec | None:
+        return self.folder.load_spec() if self.is_detached else None
+
+    def granted(self) -> Granted:
+        record = self.record() or self.first
+        names = {grant.container for grant in record.entry.grants or ()}
+        loaded = {name: shares.load(self.ctx, record.entry, name) for name in names}
+        on_disk = {name: share for name, share in loaded.items() if share}
+        return launch.granted_to(record, self.ctx.inventory(), on_disk)
+
+    def pause(self, record: Record, longest_seconds: float) -> None:
+        """Sleep until something may have changed."""
+        seconds = min(longest_seconds, _RECONCILE_SECONDS)
+        lifeline = record.entry.holder.lifeline
+        if record.state == "running" and self.ctx.ledger.lifelines.is_held(lifeline):
+            sleep(self.ctx, Watch(lifelines=[lifeline], seconds=seconds))
+        else:
+            time.sleep(min(seconds, CHECK_SECONDS))
+
+    def _reconcile_if_due(self) -> None:
+        if time.monotonic() - self._reconciled_at >= _RECONCILE_SECONDS:
+            with suppress(StateError):
+                reconcile(self.ctx)
+            self._reconciled_at = time.monotonic()
+
+    def watch(self, seconds: float | None) -> Iterator[Observation]:
+        """Yield its state now and whenever it may have changed, until the time is up."""
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        last_record_fd = self.folder.open_last_record()
+        try:
+            while True:
+                record = self.record() or self._last_record(last_record_fd)
+                yield record.observation
+                if (left_seconds := deadline - time.monotonic()) <= 0:
+                    return
+                self.pause(record, left_seconds)
+        finally:
+            if last_record_fd is not None:
+                os.close(last_record_fd)
+
+    def _last_record(self, fd: int | None) -> Record:
+        data = b"" if fd is None else os.pread(fd, os.fstat(fd).st_size, 0).strip()
+        if not data:
+            raise NotFound(f"{self.folder.name} was removed")
+        return self.folder.decode(data)

@@ -1,0 +1,63 @@
+"""Bringing back what a crash, a reboot or an upgrade has taken from jobs that are still due."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gpuyard.backends.host import daemon
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.lifecycle import LockedJob
+from gpuyard.ledger.entries import Entry
+from gpuyard.ledger.ledger import View
+from gpuyard.model.errors import GpuyardError, StateError
+from gpuyard.node import partitions
+from gpuyard.node.context import NodeContext
+
+
+def timed_bookings(ctx: NodeContext, view: View) -> list[Entry]:
+    """List the caller's running jobs that have a time limit, and so must never lack a keeper."""
+    return [e for e in view.bookings() if e.time_limit_seconds and e.owner_uid == ctx.uid]
+
+
+def revive_supervisor(ctx: NodeContext, view: View) -> None:
+    """See that each of the caller's detached waiters has a supervisor that can start it."""
+    own = ctx.helper_lifeline("supervisor")
+    if orphans := [entry.id for entry in _orphans(ctx, view) if not lacking_for(ctx, entry)]:
+        with ctx.ledger.transaction() as ledger:
+            for entry in filter(None, map(ledger.entries.get, orphans)):
+                if entry.waiting and entry.holder.lifeline != own:
+                    ledger.put(replace(entry, holder=replace(entry.holder, lifeline=own)))
+    if orphans or (timed_bookings(ctx, view) and not _has_supervisor(ctx)):
+        daemon.ensure(ctx, "supervisor")
+
+
+def _orphans(ctx: NodeContext, view: View) -> Iterator[Entry]:
+    # Release 0.1 had one supervisor for each user. It ends once it finds no waiter of its own.
+    outdated = f"supervisor-{ctx.uid}"
+    for entry in view.entries.values():
+        holder = entry.holder
+        if entry.waiting and holder.durable and entry.owner_uid == ctx.uid:
+            if holder.lifeline == outdated or view.is_held(holder.lifeline) is False:
+                yield entry
+
+
+def lacking_for(ctx: NodeContext, entry: Entry) -> str:
+    """Name what a supervisor of this session could not give a waiter, or return nothing."""
+    if entry.holder.lifeline != ctx.helper_lifeline("supervisor"):
+        with suppress(StateError):  # Starting it fails with the cause.
+            return JobFiles(ctx, entry.name).load_spec().caller.lacking_here()
+    return ""
+
+
+def _has_supervisor(ctx: NodeContext) -> bool:
+    lifelines = ctx.ledger.lifelines
+    return any(map(lifelines.is_held, lifelines.named(f"supervisor-{ctx.uid}-")))
+
+
+def restore_partitions(job: LockedJob) -> None:
+    """Make a running job's partitions again: a reboot ends them, but not its containers."""
+    entry = job.record.entry
+    if job.record.has_rebooted and entry.holder.engine and partitions.has_places(entry):
+        with suppress(GpuyardError):
+            partitions.provide(job.ctx, entry, job.ctx.inventory())

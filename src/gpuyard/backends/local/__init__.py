@@ -1,1 +1,0 @@
-"""The local backend: a workload is a process tree on this host."""

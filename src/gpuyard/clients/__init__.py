@@ -1,0 +1,1 @@
+"""The HTTP clients of container engines and of Kubernetes."""

@@ -1,0 +1,1 @@
+"""The client of Docker's and Podman's API."""

@@ -1,0 +1,1 @@
+"""Running a workload as containers in Docker or Podman."""

@@ -1,0 +1,1 @@
+"""What workloads take from the container or pod that gpuyard itself runs in."""

@@ -1,0 +1,1 @@
+"""Running a workload as a process on this host."""

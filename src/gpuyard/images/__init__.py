@@ -1,0 +1,1 @@
+"""Which image suits a card, and moving images between sites."""

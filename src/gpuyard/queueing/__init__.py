@@ -1,0 +1,1 @@
+"""The queue's order and each user's quotas, as pure functions."""

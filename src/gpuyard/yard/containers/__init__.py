@@ -1,1 +1,0 @@
-"""The life of workloads that run in an engine."""
