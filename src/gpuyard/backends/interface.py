@@ -10,6 +10,7 @@ from gpuyard.access.shares import Share
 from gpuyard.executors.interface import Streams
 from gpuyard.model.containers import ImageChoice, Progress
 from gpuyard.model.errors import InvalidInput
+from gpuyard.model.names import SELF
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import Observation, Status
 from gpuyard.model.workloads import Workload
@@ -17,8 +18,6 @@ from gpuyard.model.workloads import Workload
 if TYPE_CHECKING:
     from gpuyard.executors.commands import Command, Completed, LogQuery
 
-# With `mirror`, the name of the container or pod that gpuyard itself runs in.
-SELF = "self"
 # What `apply` does to a live workload of the same name.
 Change = Literal["create", "replace", "none"]
 

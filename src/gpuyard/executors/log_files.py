@@ -48,7 +48,7 @@ def save(folder: JobFolder, attempt: int, chunks: Iterable[bytes]) -> None:
 def read(
     folder: JobFolder, attempt: int, tail: int | None, may_grow: Callable[[], bool]
 ) -> Iterator[bytes]:
-    """Yield an attempt's log until it cannot grow, and b"" whenever nothing has come for a moment."""
+    """Yield an attempt's log until it cannot grow, and b"" whenever none has come for a moment."""
     offset = 0 if tail is None else _start_of_last_lines(folder, attempt, tail)
     ends_line = True
     while True:

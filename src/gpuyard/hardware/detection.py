@@ -92,7 +92,7 @@ def _detect_vendor(probe: Probe, finder: Finder, timeout_seconds: float) -> Dete
 
 def end_forkservers() -> None:
     """For a caller that looks no more, or that must have no children but those it knows."""
-    if standby := sys.modules.get("gpuyard.hardware.forkserver"):
+    if forkserver := sys.modules.get("gpuyard.hardware.forkserver"):
         forkserver.end_all()
 
 

@@ -6,6 +6,8 @@ from gpuyard.model import checks
 from gpuyard.model.errors import InvalidField, quote
 
 DEFAULT_NAMESPACE = "default"
+# With `mirror`, the name of the container or pod that gpuyard itself runs in.
+SELF = "self"
 OWN_LABEL_PREFIX = "gpuyard."
 LABEL_KEY = r"\w[\w./-]{0,252}"
 

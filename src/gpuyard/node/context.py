@@ -1,4 +1,4 @@
-"""What work on one host is done with: its settings, its ledger, the user's folder and its hardware."""
+"""What work on one host needs: its settings, its ledger, the user's folder and its hardware."""
 
 import os
 from functools import cached_property

@@ -108,7 +108,7 @@ def scratch_folder(settings: Settings) -> Iterator[Path]:
     """The limiter is loaded from it, which a temporary folder mounted noexec would not allow."""
     parent = tempfile.gettempdir()
     if os.statvfs(parent).f_flag & os.ST_NOEXEC:
-        parent = NodeContext(settings).files.shown_path
+        parent = NodeContext(settings).user_folder.shown_path
     with tempfile.TemporaryDirectory(
         prefix="gpuyard-selftest-", dir=parent, ignore_cleanup_errors=True
     ) as name:

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct, to_builtins
 
+from gpuyard.backends.host.handle import HostHandle
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.statuses import Status
 from gpuyard.model.units import MIB
@@ -18,7 +19,6 @@ from gpuyard.node import readings
 from gpuyard.selftest.results import Figure, Run, Value, Wanted
 from gpuyard.selftest.testbed import GPUYARD, JOBS_PACKAGE, Testbed
 from gpuyard.selftest.workers import StepFailure, Worker
-from gpuyard.yard.job import Job
 
 # What the backstop allows a process beyond its share.
 UNCHARGED_MIB = 256
@@ -166,7 +166,7 @@ class Trial:
         return result
 
     def status(self, worker: Worker) -> Status:
-        return Job(self.testbed.ctx, worker.name).status()
+        return HostHandle(self.testbed.ctx, worker.name).status()
 
     def log_compute_use(self, *workers: Worker) -> None:
         """Note what the limiter believes that they have just used, to set beside what they got."""

@@ -93,7 +93,7 @@ class Job:
         user: str | None = None,
         container: str | None = None,
     ) -> "Completed":
-        """Run a command in its container, or beside a local job, and return its status and output."""
+        """Run a command in its container or beside a local job. Return its status and output."""
         from gpuyard.executors.commands import Command, checked_words
 
         if not isinstance(input, bytes | None):

@@ -11,11 +11,12 @@ from msgspec import Struct
 
 from gpuyard.backends import PLACES
 from gpuyard.backends.host.backend import HostBackend
-from gpuyard.backends.interface import SELF, WorkloadHandle
+from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.backends.kubernetes import contexts
 from gpuyard.model import names
 from gpuyard.model.checks import check_choice
 from gpuyard.model.errors import GpuyardError, InvalidInput, NotFound, StateError
+from gpuyard.model.names import SELF
 from gpuyard.model.statuses import Status
 from gpuyard.model.workloads import KUBERNETES
 from gpuyard.node.context import NodeContext

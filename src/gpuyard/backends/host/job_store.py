@@ -217,9 +217,9 @@ class JobFiles(JobFolder):
         import json
 
         try:
-            with state_errors(self.shown_path), suppress(FileNotFoundError):
-                with open(f"{self.path}/{name}", "rb") as file:
-                    return msgspec.convert(json.load(file), kind)
+            path = f"{self.path}/{name}"
+            with state_errors(self.shown_path), suppress(FileNotFoundError), open(path, "rb") as f:
+                return msgspec.convert(json.load(f), kind)
         except (ValueError, msgspec.ValidationError) as error:
             raise self.damaged(name, error) from None
         raise self.damaged(name, FileNotFoundError("it is missing"))

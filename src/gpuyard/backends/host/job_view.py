@@ -36,7 +36,8 @@ class HostJobView:
         return found if found and found.entry.id == self.id else None
 
     def observe(self) -> Observation | None:
-        return (record := self.record()) and record.observation
+        record = self.record()
+        return record.observation if record else None
 
     def spec(self) -> JobSpec | None:
         return self.folder.load_spec() if self.is_detached else None

@@ -103,7 +103,7 @@ class Keeper:
         return replace(seen, message=monitor.complaint) if seen.state == "running" else seen
 
     def _keeps_booking(self) -> bool:
-        """Check once that the booking is there. Without a keeper it may have been released or lost."""
+        """Check once that the booking is there. It may have been lost while nobody kept it."""
         if not self._is_booked:
             with suppress(StateError):
                 self._spec = self._job.files.load_spec()

@@ -98,7 +98,7 @@ def start_detached(
 
 
 def hand_over(job: LockedJob) -> None:
-    """Leave a job that has started to the keeper. If none comes of this, the next command's does."""
+    """Leave a started job to the keeper. If none comes of this, the next command starts one."""
     job.files.unlock()
     with suppress(GpuyardError):
         daemon.ensure(job.ctx, "keeper")

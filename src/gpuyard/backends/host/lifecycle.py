@@ -98,7 +98,7 @@ def create(ctx: NodeContext, record: Record, spec: JobSpec, stdin: bytes | None)
 
 
 def _is_free(files: JobFiles) -> bool:
-    """Whether the name can be taken. A process that ran in the foreground leaves nothing to keep."""
+    """Whether the name can be taken. A process in the foreground leaves nothing to keep."""
     with suppress(StateError):
         old = files.load()
         return old is None or (old.ended and not old.detached and not old.containers)

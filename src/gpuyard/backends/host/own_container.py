@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gpuyard.backends.interface import SELF, Unmanaged
+from gpuyard.backends.interface import Unmanaged
 from gpuyard.clients.engine.api import Api
 from gpuyard.clients.engine.discovery import find_engine
 from gpuyard.executors.commands import Command, Completed, LogQuery
@@ -16,6 +16,7 @@ from gpuyard.executors.engine.exec import in_container
 from gpuyard.executors.engine.group import EngineContainer
 from gpuyard.executors.engine.streams import LogReader
 from gpuyard.model import checks
+from gpuyard.model.names import SELF
 from gpuyard.model.secrets import masked
 from gpuyard.model.statuses import ContainerStatus, Status
 from gpuyard.node.context import NodeContext

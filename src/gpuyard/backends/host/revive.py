@@ -37,9 +37,9 @@ def _orphans(ctx: NodeContext, view: View) -> Iterator[Entry]:
     outdated = f"supervisor-{ctx.uid}"
     for entry in view.entries.values():
         holder = entry.holder
-        if entry.waiting and holder.durable and entry.owner_uid == ctx.uid:
-            if holder.lifeline == outdated or view.is_held(holder.lifeline) is False:
-                yield entry
+        is_ours = entry.waiting and holder.durable and entry.owner_uid == ctx.uid
+        if is_ours and (holder.lifeline == outdated or view.is_held(holder.lifeline) is False):
+            yield entry
 
 
 def lacking_for(ctx: NodeContext, entry: Entry) -> str:

@@ -178,14 +178,15 @@ def _check_parents_leave_room(host: Host, view: View, own: Entry) -> None:
     uses: dict[str, Use] = {}
     for entry in parents:
         host.book(uses, entry.grants or (), entry.title)
-    if parents and isinstance(placed := place_together(host, uses, own.requests), Refusal):
-        if not isinstance(place_together(host, {}, own.requests), Refusal):
-            raise NeverFits(
-                f"{placed.request.describe()} could only start after the job that it runs in has "
-                f"ended ({placed.describe()})",
-                "Add --detach, or run the command directly on that job's devices.",
-                placed.reasons(),
-            )
+    if not parents or isinstance(place_together(host, {}, own.requests), Refusal):
+        return
+    if isinstance(placed := place_together(host, uses, own.requests), Refusal):
+        raise NeverFits(
+            f"{placed.request.describe()} could only start after the job that it runs in has "
+            f"ended ({placed.describe()})",
+            "Add --detach, or run the command directly on that job's devices.",
+            placed.reasons(),
+        )
 
 
 def _book(ledger: Transaction, host: Host, entry: Entry, plan: Schedule, usage: Usage) -> Entry:

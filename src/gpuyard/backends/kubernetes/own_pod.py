@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from gpuyard.backends.interface import SELF, Unmanaged
+from gpuyard.backends.interface import Unmanaged
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.handle import PodHandle
 from gpuyard.backends.kubernetes.mirror import PodMirror
@@ -12,6 +12,7 @@ from gpuyard.backends.kubernetes.naming import WORKLOAD, Note
 from gpuyard.backends.kubernetes.pods import Pods
 from gpuyard.backends.kubernetes.status import OwnPod, status_of
 from gpuyard.model.errors import NotFound
+from gpuyard.model.names import SELF
 from gpuyard.model.secrets import masked
 from gpuyard.model.statuses import Status
 from gpuyard.node.context import NodeContext

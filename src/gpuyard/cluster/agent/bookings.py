@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from gpuyard.access.shares import NO_LIMITER
 from gpuyard.clients.kube.objects import Metadata, Pod
 from gpuyard.cluster import dialect
 from gpuyard.cluster.agent.cards import Cards
@@ -61,7 +62,7 @@ def book(
             slots = (host.by_id.get(g.device_id) for g in grants if g.container == container)
             rows = (ctx.vendors.get(slot.device.vendor) for slot in slots if slot)
             is_held = any(row and row.limiter for row in rows)
-            note = _NOT_SEEN if is_held else shares.NO_LIMITER
+            note = _NOT_SEEN if is_held else NO_LIMITER
             grants = shares.with_isolation(grants, container, note)
         entry = Entry(
             id=uid,

@@ -22,10 +22,10 @@ from gpuyard.executors.mirror.paths import (
 from gpuyard.hardware.vendors import vendors_of
 from gpuyard.inputs.settings import SHARED_FOLDER, SYSTEM_FILE, Settings
 from gpuyard.model.errors import InvalidField
+from gpuyard.model.names import SELF
 from gpuyard.model.parts import OWN_FOLDER
 from gpuyard.model.workloads import Workload
 from gpuyard.system.sysfs import read_text
-from gpuyard.yard.lookup import SELF
 
 TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 _DEVICE_VARIABLES = ("*VISIBLE*", "NVIDIA_MIG_*", "NVIDIA_IMEX_*", "CUDA_DEVICE_*", "CUDA_MPS_*")
