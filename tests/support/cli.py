@@ -47,10 +47,20 @@ def parent_of(pid):
 
 
 def keeper_of(pid):
-    """Checked, so that a test that goes wrong never signals a process that is not its own."""
-    keeper = parent_of(pid)
-    assert Path(f"/proc/{keeper}/comm").read_text() == "yard-keeper\n"
-    return keeper
+    """Of a job in the foreground. Checked, so that a test never signals another's process."""
+    return checked_parent(pid, "yard-keeper")
+
+
+def checked_parent(pid, name):
+    parent = parent_of(pid)
+    assert Path(f"/proc/{parent}/comm").read_text() == f"{name}\n"
+    return parent
+
+
+def parents_of(pid):
+    """The parent of a detached job, and its standby."""
+    parent = checked_parent(pid, "yard-parent")
+    return [parent, checked_parent(parent, "yard-standby")]
 
 
 def read_when_written(path):

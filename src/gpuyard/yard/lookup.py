@@ -111,7 +111,7 @@ def _own_container(ctx: NodeContext, on: str | None) -> WorkloadHandle:
 def _in_clusters(
     ctx: NodeContext, on: str | None, namespace: str | None, warn: Warn, *, only_usual: bool
 ) -> Iterator[tuple["KubernetesBackend", Status]]:
-    """Yield every cluster's workloads. One that was not asked for by name may fail with a warning."""
+    """Yield every cluster's workloads. One that was not named may fail with only a warning."""
     if on is not None:
         check_choice(on, "on", PLACES)
     asked = set()
