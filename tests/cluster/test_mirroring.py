@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuyard import Container, Mount, Workload
+from gpuyard.backends.kubernetes import contexts
 from gpuyard.backends.kubernetes.mirror import PodMirror
 from gpuyard.inputs.settings import Settings
 from gpuyard.model.errors import InvalidField
@@ -33,7 +34,7 @@ def mirror(monkeypatch, tmp_path):
         objects["p"] = {"metadata": {"namespace": "own"}, "spec": spec}
         api = SimpleNamespace(call=lambda _, path: json.dumps(objects[path.rpartition("/")[2]]))
         found = SimpleNamespace(namespace="own"), SimpleNamespace(api=api)
-        monkeypatch.setattr(places, "current", lambda *_: found)
+        monkeypatch.setattr(contexts, "current", lambda *_: found)
         return PodMirror(NodeContext(Settings(home=str(tmp_path), mirror_name="own/p")), namespace)
 
     return make

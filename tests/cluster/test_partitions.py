@@ -16,7 +16,7 @@ from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.claims import Claims
 from gpuyard.cluster.agent.kubelet import CDI_KIND, Assignment, Folders
 from gpuyard.cluster.config import Config
-from gpuyard.hardware.partitioning import maker_for
+from gpuyard.hardware.partition_makers import maker_for
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.inputs.settings import Settings
 from gpuyard.model.devices import Place

@@ -133,7 +133,7 @@ def _states(
 def read_host(settings: Settings, *, links: bool = True, slow_readings: bool = True) -> Inventory:
     """The simulated host that the settings name, or else the real one."""
     if settings.simulate:
-        from gpuyard.hardware.snapshots import read_simulated
+        from gpuyard.hardware.simulated_instances import read_simulated
 
         return read_simulated(settings)
     root = (settings.sysroot or "").rstrip("/")

@@ -32,16 +32,6 @@ class Maker(Protocol):
         """With its partitions. It fails while a program uses one."""
 
 
-def maker_for(settings: Settings) -> Maker:
-    if settings.simulate:
-        from gpuyard.hardware.simulated_instances import SimulatedMaker
-
-        return SimulatedMaker(settings)
-    from gpuyard.hardware.nvidia.making import NvmlMaker
-
-    return NvmlMaker(settings)
-
-
 def may_partition(settings: Settings, uid: int) -> bool:
     """The driver lets root, and whoever can read the node of its mig/config capability."""
     if uid == 0 or settings.simulate:

@@ -1,7 +1,6 @@
 """The MIG instances that have been made on a simulated host. As on a card, a reboot ends them."""
 
 import os
-import uuid
 from itertools import count
 
 import msgspec
@@ -42,7 +41,11 @@ def _first_index(inventory: Inventory, card: Device) -> int:
     return partition_index(max(each.index for each in cards), cards.index(card), slots, 0)
 
 
-def with_made_instances(settings: Settings, inventory: Inventory) -> Inventory:
+def read_simulated(settings: Settings) -> Inventory:
+    """Return the simulated host, with the instances that have been made on it."""
+    inventory = load_simulated(settings.simulate or "")
+    if not any(card.layout for card in inventory.devices):
+        return inventory
     made = _read(settings)
     cards = (_with_own(inventory, card, made) for card in inventory.devices)
     return replace(inventory, devices=tuple(cards))
@@ -51,6 +54,8 @@ def with_made_instances(settings: Settings, inventory: Inventory) -> Inventory:
 def _with_own(inventory: Inventory, card: Device, made: list[_Made]) -> Device:
     if not card.layout:
         return card
+    import uuid
+
     profiles = {each.name: each for each in card.layout.profiles}
     own = [x for x in made if x.card_id == card.id and x.instance.place.profile in profiles]
     partitions = (

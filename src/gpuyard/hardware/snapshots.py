@@ -68,16 +68,6 @@ def simulated_folder(settings: Settings) -> str:
     return f"{settings.state_root()}/simulated/{key}"
 
 
-def read_simulated(settings: Settings) -> Inventory:
-    """With the instances that have been made on it since."""
-    inventory = load_simulated(settings.simulate or "")
-    if not any(card.layout for card in inventory.devices):
-        return inventory
-    from gpuyard.hardware.simulated_instances import with_made_instances
-
-    return with_made_instances(settings, inventory)
-
-
 def load_simulated(name_or_path: str) -> Inventory:
     if build := BUILTIN_HOSTS.get(resolve_simulated(name_or_path)):
         return build()

@@ -10,7 +10,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.hardware.partitioning import NotMade, maker_for, may_partition
+from gpuyard.hardware.partition_makers import maker_for
+from gpuyard.hardware.partitioning import NotMade, may_partition
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.partition_records import PartitionRecord
 from gpuyard.model.devices import Device, Inventory, Place

@@ -12,7 +12,7 @@ import pytest
 
 from gpuyard import ClusterError
 from gpuyard.backends.kubernetes.streams import LogReader
-from gpuyard.clients.kube import objects
+from gpuyard.clients.kube import objects, retry
 from gpuyard.clients.kube.api import Api
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -23,7 +23,7 @@ BREAKS = {"closed": b"", "reset": RESET, "short": OK[:-1]}
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(patience, "time", SimpleNamespace(sleep=taken.append))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=taken.append))
     return taken
 
 
@@ -107,7 +107,7 @@ def test_a_busy_server_is_called_again_when_it_asks(serve, pauses, method, statu
         ("POST", 504, 1, []),
     ],
 )
-def test_or_else_its_refusal_is_reported(serve, pauses, method, status, seconds, expected_pauses):
+def test_a_refusal_that_waiting_cannot_mend_is_reported(serve, pauses, method, status, seconds, expected_pauses):
     api, _ = serve(*[busy(status, seconds)] * 3, OK)
     with pytest.raises(ClusterError, match="refused: busy") as failure:
         api.call(method, "/")
