@@ -107,7 +107,7 @@ def test_a_busy_server_is_called_again_when_it_asks(serve, pauses, method, statu
         ("POST", 504, 1, []),
     ],
 )
-def test_a_refusal_that_waiting_cannot_mend_is_reported(serve, pauses, method, status, seconds, expected_pauses):
+def test_other_refusals_are_reported(serve, pauses, method, status, seconds, expected_pauses):
     api, _ = serve(*[busy(status, seconds)] * 3, OK)
     with pytest.raises(ClusterError, match="refused: busy") as failure:
         api.call(method, "/")
