@@ -122,7 +122,7 @@ def mknod(sysfs):
 
 @pytest.fixture
 def nvidia(engine, cli, driver, sysfs, mknod):
-    """D3's host: indexes 0 to 3 have the minor numbers 2, 3, 0 and 1."""
+    """A host on which indexes 0 to 3 have the minor numbers 2, 3, 0 and 1."""
     del cli.env["GPUYARD_SIMULATE"]
     cards = [nvml.card(index, minor=minor) for index, minor in enumerate((2, 3, 0, 1))]
     driver(cards)

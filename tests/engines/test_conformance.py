@@ -126,6 +126,40 @@ def test_the_same_file_changes_nothing_and_a_changed_one_replaces(apply, cli):
 
 
 @also_local
+def test_the_log_from_before_an_apply_is_kept_to_its_last_line(apply, cli, engine):
+    script = "trap 'echo saved; exit' TERM; echo one; sleep 600 & wait"
+    apply(sh(script), flags=DETACH, grace_seconds=60)
+    eventually(lambda: cli("logs", "w").stdout)
+    assert "has no log of" in cli("logs", "w", "--previous", status=1).stderr
+    apply(sh("echo two; exit 1"), flags=DETACH)
+    cli("wait", "w", status=1)
+    assert cli("logs", "w", "--previous").stdout == "one\nsaved\n"
+    assert cli("logs", "w", "--previous", "-n", 1).stdout == "saved\n"
+    apply(sh("echo three"), flags=DETACH)
+    cli("wait", "w")
+    assert (cli("logs", "w", "--previous").stdout, cli("logs", "w").stdout) == ("two\n", "three\n")
+    cli("rm", "w")
+    assert not (cli.in_state("output*") or (engine and engine.leftovers()))
+
+
+@also_local
+@not_on_kubernetes("the kubelet counts a pod's restarts")
+def test_each_apply_is_a_new_attempt(apply, cli):
+    for attempt in "12":
+        apply(sh("echo $GPUYARD_ATTEMPT"), flags=DETACH)
+        cli("wait", "w")
+        assert cli("logs", "w").stdout == f"{attempt}\n"
+
+
+@also_local
+def test_writing_to_dev_stderr_erases_nothing(apply, cli):
+    apply(sh("echo one; echo two > /dev/stderr; echo three > /dev/stdout"), flags=DETACH)
+    cli("wait", "w")
+    result = cli("logs", "w")
+    assert sorted(result.stdout.split()) == ["one", "three", "two"]
+
+
+@also_local
 @not_on_kubernetes("a new pod is scheduled like any other")
 def test_a_replacement_keeps_its_devices_from_those_who_wait(apply, cli):
     apply(sh("sleep 600", gpus={"count": "all"}), flags=DETACH)

@@ -33,7 +33,7 @@ def host_config(cli, *flags):
     return request["HostConfig"]
 
 
-def test_d3_it_opens_its_own_node_and_is_denied_its_neighbours(cli, nvidia):
+def test_it_opens_its_own_node_and_is_denied_its_neighbours(cli, nvidia):
     assert own_and_neighbour(cli) == "/dev/nvidia2\nopened\nnot permitted\n"
     script = f"echo $CUDA_VISIBLE_DEVICES; cat {TRIPLE_FOLDER}/libcuda.so.1; ls /dev/nvidia[-c]*"
     assert cli(*RUN, "--device", "0", "sh", "-c", script).stdout.split() == [
@@ -61,7 +61,7 @@ def test_the_callers_list_of_cards_narrows_a_containers_choice(cli, nvidia):
     assert cli(*RUN, "sh", "-c", script).stdout == "0 /dev/nvidia1\n"
 
 
-def test_c1_access_survives_the_cgroup_being_written_again(cli, engine, nvidia):
+def test_access_survives_the_cgroup_being_written_again(cli, engine, nvidia):
     """The lab has no systemd. An update makes the runtime reapply only what was declared."""
     cli("run", "-d", "--name", "w", "--image", IMAGE, "--device", "0", "sleep", "600")
     engine("update", "--cpu-shares", "512", *engine.containers())
@@ -102,9 +102,7 @@ def test_a_mig_instance_gets_its_card_and_its_two_capabilities(
     assert seen == [instance["id"], "/dev/nvidia3", "nvidia-cap66", "nvidia-cap67"]
 
 
-def test_c6_an_unprivileged_user_opens_amd_nodes_of_a_group_that_it_lacks(
-    cli, engine, sysfs, mknod
-):
+def test_an_unprivileged_user_opens_amd_nodes_of_a_group_that_it_lacks(cli, engine, sysfs, mknod):
     cli.env |= {"GPUYARD_SIMULATE": "mi300x-cpx", "GPUYARD_SYSROOT": str(sysfs.root)}
     for name in ("kfd", "dri/renderD140", "dri/renderD141", "dri/renderD142", "dri/card13"):
         mknod(name, (1, 3), 0o660, 106)
@@ -116,7 +114,7 @@ def test_c6_an_unprivileged_user_opens_amd_nodes_of_a_group_that_it_lacks(
 
 
 @pytest.mark.only_on("docker26", "podman")
-def test_c3_each_vendors_container_has_the_hosts_nodes_and_its_own_numbers(
+def test_each_vendors_container_has_the_hosts_nodes_and_its_own_numbers(
     cli, engine, vendor_host, sysfs, mknod
 ):
     del cli.env["GPUYARD_SIMULATE"]
@@ -167,7 +165,7 @@ def test_an_engine_without_cdi_gets_our_own_edits(cli, nvidia):
 
 
 @pytest.mark.only_on("docker26", "docker20")
-def test_c2_the_vendors_runtime_is_told_the_grant_whatever_the_image_asks(
+def test_the_vendors_runtime_is_told_the_grant_whatever_the_image_asks(
     cli, engine, nvidia, tmp_path
 ):
     """The runtime stands in for NVIDIA's, which needs a GPU. It notes what it is asked for."""
@@ -199,7 +197,7 @@ def test_c2_the_vendors_runtime_is_told_the_grant_whatever_the_image_asks(
     ]
 
 
-def test_c2_an_images_wish_for_every_device_is_overridden_in_each_container(apply, cli, engine):
+def test_an_images_wish_for_every_device_is_overridden_in_each_container(apply, cli, engine):
     cli.env["GPUYARD_SIMULATE"] = "mixed"
     names = "NVIDIA_VISIBLE_DEVICES", "AMD_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
     image = engine.derive_image("localhost/greedier", *(f"ENV {name}=all" for name in names))

@@ -97,7 +97,7 @@ def test_readiness_never_restarts_and_liveness_waits_for_it(apply, cli, engine):
     assert not any(".sock" in mount["Source"] for mount in engine.inspect(only)["Mounts"])
 
 
-def test_c5_a_crash_loop_reads_as_one(cli, engine):
+def test_a_crash_loop_reads_as_one(cli, engine):
     script = "echo no such model; sleep 1; exit 2"
     cli("run", "-d", "--name", "w", "--restart", "always", "--image", IMAGE, "sh", "-c", script)
     status = message_holds(cli, "crash loop: main exited with status 2")

@@ -67,7 +67,7 @@ def test_pull_policies_and_the_default_registry(cli, engine, publish):
     assert cli("run", "--image", IMAGE, "echo", "own registry").stdout == "own registry\n"
 
 
-def test_c4_a_missing_image_is_named_and_none_is_needed_beside_it(apply, cli, engine, proxy):
+def test_a_missing_image_is_named_and_none_is_needed_beside_it(apply, cli, engine, proxy):
     stderr = cli("run", "--image", f"{PUBLIC}/absent:1", status=125).stderr
     assert f"cannot pull {PUBLIC}/absent:1: " in stderr
     assert (cli.json("ps", "--all"), engine.leftovers()) == ([], [])

@@ -1,6 +1,7 @@
 """Failures, races, SIGKILL, restarts of the engine, and other people's containers."""
 
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -205,6 +206,62 @@ def test_work_that_the_engines_restart_cut_short_is_not_taken_as_done(apply, cli
     assert cli("logs", "w", "-c", "fetch").stdout == "up\nup\n"
     cli("wait", "job", status=143)
     assert "cut short" in cli.json("get", "job")["message"]
+
+
+@pytest.mark.only_on("docker26", "docker20")
+def test_work_cut_short_by_an_images_own_stop_signal_has_not_succeeded(apply, cli, engine):
+    image = engine.derive_image("localhost/stops-on-usr1", "STOPSIGNAL SIGUSR1")
+    script = "trap 'exit 0' USR1; echo up; sleep 600 & wait"
+    apply({"image": image, "command": ["sh", "-c", script]}, flags=["-d"], grace_seconds=60)
+    eventually(lambda: cli("logs", "w").stdout)
+    engine.stop_daemon()
+    engine.start_daemon()
+    cli("wait", "w", status=143)
+    assert cli.json("get", "w")["reason"] == "shutdown"
+
+
+def test_status_0_is_no_success_after_a_stop_but_is_after_another_signal(apply, cli, engine):
+    script = "trap 'exit 0' TERM USR1; echo up; sleep 600 & wait"
+    for verb, state in ((["stop"], "stopped"), (["kill", "-s", "USR1"], "succeeded")):
+        apply({"command": ["sh", "-c", script]}, flags=["-d"], grace_seconds=60)
+        eventually(lambda: cli("logs", "w").stdout)
+        engine(*verb, container_id(cli))
+        cli("wait", "w", status=None)
+        assert cli.json("get", "w")["state"] == state
+
+
+def test_on_failure_counts_our_restarts_with_the_engines(apply, cli):
+    # The first attempt hangs, so gpuyard restarts it. The engine restarts those that then fail.
+    script = "echo try; [ -e /again ] && exit 2; touch /again /stuck; sleep 600"
+    check = {"exec": ["sh", "-c", "! rm /stuck"], "interval_seconds": 0.2, "retries": 1}
+    apply(
+        {"command": ["sh", "-c", script], "liveness": check}, flags=["-d"], restart="on-failure:3"
+    )
+    cli("wait", "w", status=2)
+    assert (cli("logs", "w").stdout, cli.json("get", "w")["restarts"]) == ("try\n" * 4, 3)
+
+
+@pytest.mark.parametrize("exit_code", [0, 7])
+def test_a_killed_keeper_loses_no_exit_status_or_output(apply, cli, engine, exit_code):
+    script = f"echo before; until [ -e /go ]; do sleep 0.1; done; echo after; exit {exit_code}"
+    apply({"command": ["sh", "-c", script], "gpus": {"count": "all"}}, flags=["-d"])
+    container = container_id(cli)
+    kill_keepers(cli)
+    engine("exec", "-d", container, "touch", "/go")
+    engine("wait", container)
+    cli("wait", "w", status=exit_code)
+    assert cli("logs", "w").stdout == "before\nafter\n"
+    cli("run", "--no-wait", "--gpus", "all", "true")
+
+
+def test_a_booking_returns_after_the_state_folder_is_deleted(apply, cli, engine):
+    apply(SLEEPER, flags=["-d"])
+    eventually(lambda: cli.in_state("watched"))
+    shutil.rmtree(cli.env["GPUYARD_HOME"])
+    eventually(lambda: cli.in_state("deployment.json"))
+    cli("run", "--no-wait", "true", status=75)
+    cli("rm", "-f", "w")
+    assert_nothing_left(cli, engine)
 
 
 def test_force_gives_up_on_an_engine_that_is_down_and_clears_it_later(apply, cli, engine, proxy):

@@ -27,7 +27,7 @@ def isolation_of(cli, name="w"):
 
 @pytest.mark.parametrize("libc", ["2.17", "2.31", "2.39"])
 @pytest.mark.parametrize("api", ["cuda", "hip"])
-def test_l5_the_limit_holds_with_each_glibc_for_any_user(cli, rig, inside, libc, api):
+def test_the_limit_holds_with_each_glibc_for_any_user(cli, rig, inside, libc, api):
     flags = "--name", "w", "--isolation", "library", "--user", "1234", "--read-only"
     clients = (rig.client("fill plain 256", api, route) for route in ("linked", "dlsym", "address"))
     script = "; ".join(map(" ".join, clients))
@@ -36,7 +36,7 @@ def test_l5_the_limit_holds_with_each_glibc_for_any_user(cli, rig, inside, libc,
     assert (result.stdout, isolation_of(cli)) == ("3 2\n" * 4, ["library"])
 
 
-def test_l3_an_empty_environment_shares_the_budget_and_cannot_raise_it(cli, rig, inside):
+def test_an_empty_environment_shares_the_budget_and_cannot_raise_it(cli, rig, inside):
     client = rig.client("take plain 600 pause")
     running = Running(cli.start("run", "-i", "--name", "w", *inside("2.31"), *client))
     assert running.until_pause() == ["1 0"]
@@ -78,7 +78,7 @@ def test_resize_and_use_and_a_killed_process(cli, rig, inside):
     assert cli.in_state("shares/*") == []
 
 
-def test_l6_between_a_container_and_a_local_job(cli, rig, inside):
+def test_between_a_container_and_a_local_job(cli, rig, inside):
     flags = *inside("2.17"), "--user", "1234", "--gpu-compute", "30"
     contained = cli.start("run", *flags, *rig.virtual_job(0, 2, kernel_us=5000, sync=0))
     local = cli.start("run", *rig.flags(), "--gpu-compute", "70", *rig.virtual_job(1, 2, sync=0))

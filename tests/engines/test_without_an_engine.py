@@ -110,9 +110,9 @@ def test_what_an_engine_would_drop_is_refused_by_name(facts, fields, expected):
         validate.check(Workload(containers=[Container(image="app", **fields)]), facts)
 
 
-def test_c6_rootless_podman_keeps_the_users_groups():
+def test_rootless_podman_keeps_the_users_groups():
     target = plan.Target(
-        engine=replace(PODMAN, rootless=True), means=InjectionMethod(), log_bytes=1 << 20
+        engine=replace(PODMAN, rootless=True), injection=InjectionMethod(), log_bytes=1 << 20
     )
     who = plan.Identity(id="0" * 16, name="w", grace_seconds=1)
     workload = Workload(containers=[Container(image="app")])

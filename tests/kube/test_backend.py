@@ -259,6 +259,7 @@ def test_rejections_pull_failures_and_crash_loops_are_read_in_get(cli, kube):
         in cli("wait", "crashing", "--for", "running", status=None).stderr
         + cli.until("crashing", "unhealthy")["message"]
     )
+    assert cli("logs", "crashing", "--previous").stdout == "try\n"
     eventually(lambda: "absent:latest: not found" in cli.json("get", "unpulled")["message"])
     assert "cannot pull" in cli(*PLAIN, "--image", "absent", "--pull", "never", status=125).stderr
     cli("stop", "large")

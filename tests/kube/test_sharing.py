@@ -89,7 +89,7 @@ def test_an_allocation_past_the_limit_fails(kube, standins, cards):
     assert [kube.log("w", api).split("\n")[0] for api in ("cuda", "hip")] == ["3 2", "2 2"]
 
 
-def test_k1_a_pod_that_is_deleted_after_its_binding_holds_nobody_up(kube):
+def test_a_pod_that_is_deleted_after_its_binding_holds_nobody_up(kube):
     first = pod("a", node="node2", gpu=2)
     first["spec"]["containers"][0]["image"] = "localhost/lab/absent"
     kube.create(first)
@@ -100,7 +100,7 @@ def test_k1_a_pod_that_is_deleted_after_its_binding_holds_nobody_up(kube):
     kube.running("b")
 
 
-def test_k2_init_containers_run_one_after_another(kube):
+def test_init_containers_run_one_after_another(kube):
     inits = [init(f"i{at}", mem=10240 - at) for at in range(3)]
     kube.create(*(pod(name, inits=inits, node="node2", mem=4096) for name in "ab"))
     for name in "ab":
@@ -123,7 +123,7 @@ def test_a_sidecar_is_charged_beside_what_follows_it(kube):
     kube.why_pending("beside", "10 GiB of 1 device of container i (device 0: 8 GiB free")
 
 
-def test_k5_two_gpus_are_two_cards(kube):
+def test_two_gpus_are_two_cards(kube):
     for at, card in enumerate([SMALL[0]] * 2 + [SMALL[1]] * 4):
         kube.create(pod(f"p{at}", mem=100, annotations={"nvidia.com/use-gpuuuid": card}))
     eventually(lambda: len(kube.holders("node2")) == 6)
@@ -133,7 +133,7 @@ def test_k5_two_gpus_are_two_cards(kube):
     assert list(grant_of(kube.running("two"))["main"]) == SMALL
 
 
-def test_k6_a_size_is_read_as_one_and_waits_for_room(kube):
+def test_a_size_is_read_as_one_and_waits_for_room(kube):
     kube.create(pod("full", node="node2", gpu=2, mem=16000))
     kube.running("full")
     kube.create(pod("w", node="node2", mem="16Gi"))

@@ -25,7 +25,7 @@ def allocatable(kube, node):
     return int(kube.get(f"/api/v1/nodes/{node}")["status"]["allocatable"]["nvidia.com/gpu"])
 
 
-def test_k3_agent_extender_and_kubelet_are_killed_in_the_middle(kube):
+def test_agent_extender_and_kubelet_are_killed_in_the_middle(kube):
     def kill_kubelet():
         pid = (kube.folder / "node1/pid/kubelet").read_text().strip()
         kube.lab("exec", "node1", "sh", "-c", f"kill -KILL {pid}")
@@ -162,7 +162,7 @@ def test_a_node_that_cannot_prepare_containers_gets_no_more_pods(kube):
     kube.running("second")
 
 
-def test_k4_a_faulty_card_leaves_service_and_returns(kube):
+def test_a_faulty_card_leaves_service_and_returns(kube):
     sound = HOSTS["node2"]
     faulty = replace(sound.devices[0], health="unhealthy", health_reason="2 uncorrected ECC errors")
     kube.set_hardware("node2", replace(sound, devices=(faulty, sound.devices[1])))

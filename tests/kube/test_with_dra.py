@@ -96,7 +96,7 @@ def test_two_claims_share_a_card_each_with_its_own_limit(kube, standins, cards):
     assert (seen.memory_bytes, seen.limits, seen.minors) == ({SMALL[0]: 16 * GIB}, {}, {0})
 
 
-def test_k7_what_a_reboot_lost_is_rebuilt_and_one_bad_claim_stops_no_other(kube):
+def test_what_a_reboot_lost_is_rebuilt_and_one_bad_claim_stops_no_other(kube):
     def call(method, reply, *claims):
         path = kube.on_node("node2", "/var/lib/kubelet/plugins_registry/gpu.gpuyard.io.sock")
         name = f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{method}"
@@ -191,7 +191,7 @@ def test_run_finds_dra_by_itself(cli, kube):
     eventually(lambda: not kube.leftovers())
 
 
-def test_claims_draw_on_a_cards_counters_and_k7_a_lost_instance_is_made_again(cli, kube):
+def test_claims_draw_on_a_cards_counters_and_a_lost_instance_is_made_again(cli, kube):
     with kube.in_mig_mode() as instances:
         eventually(lambda: len(offered(kube, "node2")) == 19)
         run = "run", "-d", "--on", "kubernetes", "--image", IMAGE, "--isolation", "hardware"

@@ -128,7 +128,10 @@ class Card(_Part, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, device: Device) -> "Card":
-        """Without what is temporary, which the holders' places stand for."""
+        """Return the device's card.
+
+        It lacks what is temporary, which the holders' places stand for.
+        """
         facts = {name: getattr(device, name) for name in cls.__struct_fields__}
         layout = device.layout if device.layout and device.layout.is_handed_over else None
         if layout:
@@ -224,7 +227,7 @@ def encode_grants(pod_uid: str, grants: Iterable[Grant]) -> str:
 
 
 def grants_of(pod: Pod) -> Sequence[Grant] | None:
-    """None if it has no grant of its own. Raises if it has one that cannot be read."""
+    """Return the pod's own grants, or None if it has none. Raise if they cannot be read."""
     if (text := pod.metadata.annotations.get(GRANT)) is None:
         return None
     found = decode(GRANT, text, PodGrant)

@@ -16,7 +16,7 @@ Tell = Callable[[str], None]
 
 
 def run(job: PodHandle, *, stdin: bool, tty: bool, remove: bool, tell: Tell) -> int:
-    """Gives the exit status. What cannot start leaves nothing behind."""
+    """Follow the pod to its end, and return its exit status. What cannot start is removed."""
     pod = job.pod()
     _stop_at_signals(job, pod, tell)
     try:
@@ -54,7 +54,7 @@ def run(job: PodHandle, *, stdin: bool, tty: bool, remove: bool, tell: Tell) -> 
 
 
 def _tell_of_waits(job: PodHandle, pod: OwnPod, tell: Tell) -> None:
-    """Once while it is queued, and once while it starts."""
+    """Say why it waits: once while it is queued, and once while it starts."""
     told = set()
     with suppress(GpuyardError):
         for now, status in job.changes(pod):
@@ -66,7 +66,7 @@ def _tell_of_waits(job: PodHandle, pod: OwnPod, tell: Tell) -> None:
 
 
 def _stop_at_signals(job: PodHandle, pod: OwnPod, tell: Tell) -> None:
-    """Kubernetes passes no signal on, so each of these stops it."""
+    """Stop the pod at a signal, since Kubernetes passes none on."""
     seen: list[int] = []
 
     def act(is_first: bool) -> None:
@@ -133,7 +133,7 @@ def _attach(
     stdin: bool,
     tty: bool,
 ) -> bool:
-    """False if it has ended. Without a terminal the output is the log, which misses nothing."""
+    """Attach, or return False if it has ended. Without a terminal the output comes from the log."""
     from gpuyard.backends.kubernetes.streams import Channels
 
     pod = next(

@@ -12,7 +12,7 @@ from gpuyard.node.context import NodeContext
 
 
 class KubernetesBackend(Backend):
-    """It connects when it is first used. No `place` means the kubeconfig's current context."""
+    """A cluster, connected to at first use. No `place` means the kubeconfig's current context."""
 
     def __init__(
         self, ctx: NodeContext, place: contexts.Place | None, namespace: str | None

@@ -61,7 +61,10 @@ class Claim(Object, kw_only=True):
         return tuple(each.uid for each in self.status.reserved_for)
 
     def is_share(self, result: Result) -> bool:
-        """One that names no capacity takes the device whole."""
+        """Return whether the result is a share.
+
+        One that names no capacity takes the device whole.
+        """
         name, _, alternative = result.request.partition("/")
         for request in (each for each in self.spec.devices.requests if each.name == name):
             options = [each for each in request.first_available if each.name == alternative]

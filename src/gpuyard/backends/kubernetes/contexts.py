@@ -40,7 +40,7 @@ def require_libraries() -> None:
 
 
 def current(ctx: NodeContext, namespace: str | None) -> tuple[Place, "Pods"]:
-    """By the kubeconfig as it is now."""
+    """Return the place that the kubeconfig names now, and its pods."""
     require_libraries()
     from gpuyard.backends.kubernetes.pods import Pods
     from gpuyard.clients.kube.credentials import connect, find_login, usual_files

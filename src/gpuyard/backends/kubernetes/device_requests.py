@@ -66,7 +66,7 @@ def request_of(gpus: Gpus) -> Request:
 
 
 def _hardware(gpus: Gpus) -> tuple[str, ...]:
-    """The field, if it has the one value that a cluster can honour."""
+    """Return the isolation field's name, if it has the one value that a cluster can honour."""
     return ("isolation",) * (gpus.isolation == "hardware")
 
 
@@ -103,7 +103,7 @@ def _never(gpus: Gpus, why: str) -> NeverFits:
 def _on_shared_nodes(
     gpus: Gpus, vendor: Vendor, discovery: NodeDiscovery, hosts: Sequence[Inventory]
 ) -> tuple[int, list[str]]:
-    """Its count and the ids of its cards, by the rules of a single host."""
+    """Return the request's count and the ids of its cards, by the rules of a single host."""
     named, counts, why = _named_devices(gpus), set(), ""
     ids: dict[str, None] = {}
     for inventory in hosts:
@@ -129,7 +129,10 @@ def _on_shared_nodes(
 
 
 def _named_cards(gpus: Gpus, count: int, ids: list[str], hosts: Sequence[Inventory]) -> list[str]:
-    """Nothing, if they are not whole or the scheduler has a choice."""
+    """Return the cards that it must get.
+
+    There are none if they are not whole or the scheduler has a choice.
+    """
     cards = [card for host in hosts for card in host.devices if card.vendor == gpus.vendor]
     plain = [card.id for card in cards if not card.partition_mode]
     if gpus.count == "all" and not ids:
@@ -193,7 +196,7 @@ def _by_shares(gpus: Gpus, vendor: Vendor, discovery: NodeDiscovery) -> Asked:
 
 
 def _slices(nodes: Sequence[Node], vendor: Vendor) -> Iterator[tuple[int, str, int]]:
-    """The memory, resource and count of each kind of partition on each node."""
+    """Yield the memory, resource and count of each kind of partition on each node."""
     prefix = vendor.resources.partition_prefix
     for node in nodes if prefix else ():
         for name in (each for each in node.status.allocatable if each.startswith(prefix or "")):
@@ -337,7 +340,7 @@ def _by_dra(gpus: Gpus, vendor: Vendor, discovery: NodeDiscovery) -> Asked:
 
 
 def _by_variables(gpus: Gpus, vendor: Vendor, discovery: NodeDiscovery) -> Asked:
-    """Nothing is booked, so the user names the node and the devices."""
+    """Ask through a runtime's variables. Nothing is booked, so the user names node and devices."""
     ids = _named_devices(gpus) or ["all"] * (gpus.count == "all")
     if discovery.is_needed and not (discovery.pinned and ids):
         raise _NotOffered
@@ -370,7 +373,10 @@ MODES: dict[str, Callable[[Gpus, Vendor, NodeDiscovery], Asked]] = {
 
 
 def ask(gpus: Gpus, mode: str, discovery: NodeDiscovery, rows: Vendors) -> Asked:
-    """The first way and vendor that can honour it. If none can, the first one's reason."""
+    """Ask in the first way and of the first vendor that can honour it.
+
+    If none can, raise the first reason.
+    """
     if gpus.vendor:
         checks.check_choice(gpus.vendor.lower(), "vendor", rows)
     vendors = [rows[gpus.vendor.lower()]] if gpus.vendor else list(rows.values())
@@ -397,7 +403,7 @@ def ask(gpus: Gpus, mode: str, discovery: NodeDiscovery, rows: Vendors) -> Asked
 
 
 def pooled(asked: Mapping[str, Asked], owner: str, rows: Vendors) -> Mapping[str, Asked]:
-    """Containers that all name whole cards may name the same, so the pod books them once."""
+    """Book once for the pod the whole cards that its containers name, since they may overlap."""
     vendors = {each.vendor for each in asked.values()}
     if len(asked) < 2 or len(vendors) > 1 or not all(x.card_ids for x in asked.values()):
         return asked
@@ -419,7 +425,7 @@ def pooled(asked: Mapping[str, Asked], owner: str, rows: Vendors) -> Mapping[str
 def by_resources(
     resources: Mapping[str, str], discovery: NodeDiscovery, rows: Vendors
 ) -> Asked | None:
-    """If one of these brings devices, its plugin's variables must not be overridden."""
+    """Return what these resources ask for, if devices, so that their plugin's variables stand."""
     for vendor in rows.values():
         if any(vendor.is_device_resource(x) and quantity(n) for x, n in resources.items()):
             name = vendor.resources.runtime_class
@@ -432,7 +438,7 @@ def by_resources(
 
 
 def beside(asked: Asked, resources: Mapping[str, str], rows: Vendors) -> Asked:
-    """`cluster_resources` may add to what `gpus` asks for, as HAMi's memory does to a count."""
+    """Add `cluster_resources` to what `gpus` asks for, as HAMi's memory is added to a count."""
     for name in (each for each in resources if each in asked.limits):
         remedy = "Take it out of cluster_resources."
         raise InvalidField("count", f"is asked for as {name}, which is given too", remedy)
@@ -441,7 +447,7 @@ def beside(asked: Asked, resources: Mapping[str, str], rows: Vendors) -> Asked:
 
 
 def narrowed(asked: Asked, rows: Vendors) -> Asked:
-    """For a privileged container, which can open every device whatever a runtime gives it."""
+    """Narrow a privileged container by variables, since it can open every device."""
     if not (named := asked.env.get("GPUYARD_DEVICES")):
         return asked
     # An index is the driver's, and CUDA would otherwise count the fastest card first.

@@ -49,7 +49,10 @@ class PodHandle(WorkloadHandle):
         return self.pods.status(self.pod())
 
     def changes(self, pod: OwnPod, seconds: float = math.inf) -> Iterator[tuple[OwnPod, Status]]:
-        """Whoever follows it also ends what would keep its pod after the workload's own end."""
+        """Yield each state of the pod.
+
+        Whatever would keep it after the workload's own end is stopped.
+        """
         note = pod.note()
         for now in self.pods.follow(pod, seconds):
             if now is None:
@@ -73,7 +76,7 @@ class PodHandle(WorkloadHandle):
             )
 
     def own_name(self, pod: OwnPod, container: str | None) -> str:
-        """The pod's name for it."""
+        """Return the pod's name for that container, or for the main one."""
         known = pod.note().containers
         if container is None:
             return next(own for own, (_, role) in known.items() if role == "main")
@@ -94,11 +97,20 @@ class PodHandle(WorkloadHandle):
             return self.read_log(
                 pod, own, follow=query.follow, tail=tail, since=since, timestamps=timestamps
             )
-        if query.previous > 1 or not pod.observed(own).restart_count:
-            remedy = "A node keeps only the log from before a container's latest restart."
-            raise GpuyardError(f"{self.name} has no log of that attempt", remedy)
-        reader = LogReader(self.pods.api, pod, own, tail=tail, since=since, timestamps=timestamps)
-        return reader.read_previous()
+        restarts = pod.observed(own).restart_count
+        if query.previous == 1 and restarts:
+            reader = LogReader(
+                self.pods.api, pod, own, tail=tail, since=since, timestamps=timestamps
+            )
+            return reader.read_previous()
+        if query.previous == 1 + bool(restarts):
+            query.refuse_times("an earlier attempt's log has no times")
+            if query.container:
+                raise InvalidField("container", "only the main one's log is kept", "Leave it out.")
+            if (saved := self.pods.replaced_log(pod, tail)) is not None:
+                return iter([saved])
+        remedy = "A pod keeps only the logs from before its latest restart and its apply."
+        raise GpuyardError(f"{self.name} has no log of that attempt", remedy)
 
     def read_log(
         self,
@@ -110,7 +122,7 @@ class PodHandle(WorkloadHandle):
         since: float | None = None,
         timestamps: bool = False,
     ) -> Iterator[bytes]:
-        """A node keeps the log of a container's latest attempt, and of the one before."""
+        """Yield a container's log. A node keeps its latest attempt's, and the one before."""
         from gpuyard.backends.kubernetes.streams import LogReader
 
         reader = LogReader(self.pods.api, pod, own, tail=tail, since=since, timestamps=timestamps)
@@ -139,7 +151,7 @@ class PodHandle(WorkloadHandle):
                 return
 
     def _after(self, pod: OwnPod, own: str) -> OwnPod:
-        """Once that container has changed, or else after a pause."""
+        """Return the pod once that container has changed, or else after a pause."""
         before = pod.observed(own)
         for pod, _ in self.changes(pod, 1 if before.state.running else _IDLE_SECONDS):  # noqa: B020
             if pod.observed(own) != before or pod.has_ended:

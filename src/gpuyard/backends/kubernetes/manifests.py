@@ -65,14 +65,14 @@ class Setting(Struct, frozen=True, kw_only=True):
 
 
 def _given(**fields: object) -> Json:
-    """What is empty is left to Kubernetes. A 0 is not."""
+    """Return the fields that are not empty, leaving the rest to Kubernetes. A 0 is not empty."""
     return {
         key: value for key, value in fields.items() if value or (value == 0 and value is not False)
     }
 
 
 def _literal(text: str) -> str:
-    """The kubelet would expand $(NAME), and halve $$."""
+    """Escape the text, in which the kubelet would expand $(NAME) and halve $$."""
     return re.sub(r"\$(?=[$(])", "$$", text)
 
 
@@ -172,7 +172,10 @@ class _Builder:
         return [{"containerPort": number, "protocol": protocol} for number, protocol in pairs]
 
     def _claim(self, container: Container, role: Role, asked: Asked) -> list[Json]:
-        """An init container that asks for the same as the main one uses its claim."""
+        """Return its claims.
+
+        An init container that asks for the same as the main one shares its claim.
+        """
         main = self._workload.main
         if not asked.claim:
             return []
@@ -235,7 +238,10 @@ class _Builder:
 
 
 def _in_memory(size: str | None) -> Json:
-    """Without a size, the kubelet allows the pod's memory limit, or else the node's memory."""
+    """Return a volume in memory.
+
+    Without a size, it may take the pod's limit or the node's memory.
+    """
     return _given(medium="Memory", sizeLimit=size and str(parse_bytes(size, "size")))
 
 
@@ -278,7 +284,7 @@ def _probe(check: Check) -> Json:
 
 
 def _for_the_pod(workload: Workload, setting: Setting) -> Asked:
-    """Filters are the pod's, so its containers must agree on them."""
+    """Return what is asked for the whole pod. Its containers must agree on the filters."""
     terms = {
         name: (x.annotations, x.runtime_class, x.node_label) for name, x in setting.asked.items()
     }
@@ -293,7 +299,10 @@ def _for_the_pod(workload: Workload, setting: Setting) -> Asked:
 
 
 def _placing(labels: Mapping[str, str], setting: Setting, common: Asked) -> Json:
-    """A pod that Kueue gates may not name its node, and only a scheduler grants devices."""
+    """Return the fields that place the pod.
+
+    One that Kueue gates may not name its node, and only a scheduler grants devices.
+    """
     is_scheduled = QUEUE_LABEL in labels or any(x.needs_scheduler for x in setting.asked.values())
     selector, affinity = dict(setting.node_selector), None
     if setting.node and is_scheduled:
@@ -354,7 +363,7 @@ def _pull_secrets(builder: _Builder, login: tuple[str, str, str] | None) -> list
 
 
 def plan(workload: Workload, setting: Setting) -> list[Json]:
-    """The pod comes first."""
+    """Return the workload's manifests, the pod first."""
     builder, main, common = (
         _Builder(workload, setting),
         workload.main,

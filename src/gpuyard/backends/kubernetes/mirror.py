@@ -42,7 +42,7 @@ def _read(api: Api, kind: str, namespace: str, name: str, *absent: int) -> Json 
 
 
 def find(api: Api, given: str | None, usual_namespace: str) -> tuple[Json, Json]:
-    """Our pod, and our container in it. The kubelet's mounts name both."""
+    """Return our pod, and our container in it. The kubelet's mounts name both."""
     roots = "\n".join(
         x.root for x in kernel_mounts() if x.path in ("/etc/hosts", "/dev/termination-log")
     )
@@ -68,7 +68,7 @@ def find(api: Api, given: str | None, usual_namespace: str) -> tuple[Json, Json]
 
 
 class PodMirror:
-    """For workloads in `namespace`, or else in the usual one."""
+    """What workloads in `namespace`, or else in the usual one, inherit from our own pod."""
 
     def __init__(self, ctx: NodeContext, namespace: str | None) -> None:
         place, pods = contexts.current(ctx, None)
@@ -156,7 +156,10 @@ class PodMirror:
         return ""
 
     def _modes(self, claim: str) -> list[str]:
-        """One that we may not read is taken to be for one node."""
+        """Return a volume claim's access modes.
+
+        One that we may not read is taken to be for one node.
+        """
         if claim not in self._claim_modes:
             kind = "PersistentVolumeClaim"
             found = _read(self.api, kind, self._namespace, claim, _FORBIDDEN, _NOT_FOUND)
@@ -164,7 +167,7 @@ class PodMirror:
         return self._claim_modes[claim]
 
     def prepared(self, workload: Workload) -> tuple[Workload, str | None]:
-        """The workload with the node's paths, and our node if its files are only there."""
+        """Return the workload with the node's paths, and our node if its files are only there."""
         check_name(workload)
         used = [self._volumes[each["name"]] for each in (*self.mounts, *self.devices)]
         claims = [each[_CLAIM]["claimName"] for each in used if _CLAIM in each]
@@ -204,7 +207,7 @@ class PodMirror:
         return changed, self._spec.get("nodeName") if is_tied else None
 
     def add_to(self, pod: Json, node: str | None) -> None:
-        """Whatever the workload sets itself wins."""
+        """Add what the pod inherits. Whatever the workload sets itself wins."""
         spec = pod["spec"]
         takes_runtime = self.runtime and not spec.get("runtimeClassName")
         if takes_runtime:
@@ -246,7 +249,10 @@ class PodMirror:
         return changed
 
     def _no_other_devices(self, container: Json) -> Iterator[Json]:
-        """An image may ask the runtime for all. Only a plugin that was asked sets its variable."""
+        """Yield variables that hide every device that was not asked for.
+
+        An image may ask the runtime for all, and only a plugin that was asked sets its variable.
+        """
         domains = {x.partition("/")[0] for x in container.get("resources", {}).get("limits", ())}
         for row in self._ctx.vendors.values():
             name = row.injection.runtime_variable

@@ -37,7 +37,7 @@ class Note(Versioned, frozen=True, kw_only=True):
 
 
 def dns_label(name: str) -> str:
-    """The name itself if every kind of object can have it."""
+    """Return a name that every kind of object can have: the name itself, if it is one."""
     if re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name) and len(name) <= _MOST_CHARACTERS:
         return name
     stem = re.sub("[^a-z0-9]+", "-", name.lower()).lstrip("0123456789-")[: _MOST_CHARACTERS - 9]
@@ -50,7 +50,7 @@ def collection(kind: str, namespace: str) -> str:
 
 
 def dra_device_name(device_id: str) -> str:
-    """A usual id can be read back from it."""
+    """Return the device's name in a ResourceSlice. A usual id can be read back from it."""
     is_usual = re.fullmatch(r"(GPU|MIG)-[0-9a-fp-]+(-\d+g\.\d+gb-at-\d+)?", device_id)
     return dns_label(device_id.lower().replace(".", "-") if is_usual else device_id)
 
@@ -62,5 +62,5 @@ def dra_device_id(name: str) -> str:
 
 
 def is_mig(device_id: str) -> bool:
-    """An instance, or the place of one."""
+    """Return whether the id is of a MIG instance, or of the place of one."""
     return device_id.startswith("MIG-") or "gb-at-" in device_id

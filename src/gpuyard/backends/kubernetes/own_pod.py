@@ -27,7 +27,7 @@ class OwnPodHandle(Unmanaged, PodHandle):
         self.pods, self._pod_name = Pods(self._mirror.api, meta["namespace"]), meta["name"]
 
     def _noted(self, pod: OwnPod | None) -> OwnPod:
-        """With the note that a workload's pod has, here only. Our own container comes first."""
+        """Return a copy with the note that a workload's pod has. Our own container comes first."""
         if pod is None:
             raise NotFound(f"gpuyard's own pod, {self._pod_name}, is gone")
         own = self._mirror.container["name"]

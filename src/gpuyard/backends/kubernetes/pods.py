@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from gpuyard.backends.kubernetes import previous_log
 from gpuyard.backends.kubernetes.claims import Claim
 from gpuyard.backends.kubernetes.manifests import Json
 from gpuyard.backends.kubernetes.naming import STOPPED, WORKLOAD, collection
@@ -39,7 +40,7 @@ class Pods:
         return collection(kind, self.namespace) + f"/{segment(name)}" * bool(name)
 
     def find(self, name: str) -> OwnPod | None:
-        """Whoever made it."""
+        """Return the pod of that name, whoever made it."""
         try:
             return self.api.get(self._path("Pod", name), OwnPod)
         except ClusterError as error:
@@ -56,7 +57,10 @@ class Pods:
         return {claim.metadata.name: claim for claim in found}
 
     def statuses(self) -> list[Status]:
-        """With one listing of each kind. A pod whose note is damaged is left out."""
+        """Return every status, from one listing of each kind.
+
+        A pod with a damaged note is left out.
+        """
         pods: list[OwnPod] = []
         self.api.list_into(self._path("Pod"), {"labelSelector": WORKLOAD}, OwnPod, pods.append)
         claims, found = self._claims(pods, WORKLOAD), []
@@ -66,7 +70,7 @@ class Pods:
         return found
 
     def status(self, pod: OwnPod) -> Status:
-        """A volume that does not mount, or a check that fails, is told only in events."""
+        """Return its status, with the events that alone tell of a failed mount or check."""
         status = status_of(pod, pod.note(), self._claims([pod], f"{WORKLOAD}={pod.metadata.name}"))
         if status.state == "starting" and not status.message:
             events: list[_Event] = []
@@ -79,7 +83,7 @@ class Pods:
         return status
 
     def follow(self, pod: OwnPod, seconds: float = math.inf) -> Iterator[OwnPod | None]:
-        """The pod, then each later state until the time is up. None ends it if the pod is gone."""
+        """Yield the pod, then each later state until the time is up, or None once it is gone."""
         deadline, uid, name = time.monotonic() + seconds, pod.metadata.uid, pod.metadata.name
         query, version = {"fieldSelector": f"metadata.name={name}"}, pod.metadata.resource_version
         yield pod
@@ -111,7 +115,7 @@ class Pods:
                 time.sleep(0 if error.status == _GONE else min(_RETRY_SECONDS, left_seconds))
 
     def check(self, manifests: Sequence[Json], *, replacing: bool) -> None:
-        """What the server would refuse, before anything runs or is stopped."""
+        """Raise what the server would refuse, before anything runs or is stopped."""
         for manifest in manifests:
             try:
                 self.api.call(
@@ -135,7 +139,7 @@ class Pods:
             raise InvalidField("name", problem, "Choose another name.")
 
     def create(self, manifests: Sequence[Json]) -> OwnPod:
-        """The pod first, so that the rest is owned from its start, and goes with it."""
+        """Create the pod first, so that the rest is owned from its start and goes with it."""
         pod = self.api.create(self._path("Pod"), manifests[0], OwnPod)
         try:
             self.complete(pod, manifests[1:])
@@ -180,6 +184,17 @@ class Pods:
                 raise
         return None
 
+    def replaced_log(self, pod: OwnPod, tail: int | None) -> bytes | None:
+        """Return the log of the pod that this one replaced, if that was kept."""
+        path = self._path("Secret", previous_log.secret_name(pod.metadata.name))
+        try:
+            found = self.api.get(path, previous_log.Stored)
+        except ClusterError as error:
+            if error.status != _NOT_FOUND:
+                raise
+            return None
+        return found.log(tail) if _is_part_of(found, pod) else None
+
     def _delete(self, kind: str, found: Object, **options: Any) -> None:
         try:
             body = {"preconditions": {"uid": found.metadata.uid}, **options}
@@ -189,7 +204,7 @@ class Pods:
                 raise
 
     def stop(self, pod: OwnPod, why: str) -> None:
-        """A deadline that has passed makes the kubelet end the pod, and keep its logs."""
+        """End the pod and keep its logs, by giving it a deadline that has passed."""
         change = {
             "metadata": {"uid": pod.metadata.uid, "annotations": {STOPPED: why}},
             "spec": {"activeDeadlineSeconds": 1},
@@ -206,12 +221,13 @@ class Pods:
             raise GpuyardError(cause, "It goes once its node answers and its finalizers are done.")
 
     def remove(self, pod: OwnPod, grace_seconds: int | None = None) -> None:
-        """Returns when nothing of it is left."""
+        """Delete the pod, and return when nothing of it is left."""
         self.delete(pod, grace_seconds)
         self.until(pod, is_gone=True)
         # The garbage collector would come to them too, in its own time.
         with suppress(InvalidField):
-            for kind, name in pod.note().dependents:
+            saved_log = "Secret", previous_log.secret_name(pod.metadata.name)
+            for kind, name in (*pod.note().dependents, saved_log):
                 with suppress(ClusterError):
                     found = self._dependent(kind, name)
                     if found and _is_part_of(found, pod):
@@ -219,7 +235,10 @@ class Pods:
 
 
 def _is_part_of(found: Object, pod: OwnPod) -> bool:
-    """What kubectl made from a dry run has no owner."""
+    """Return whether the object belongs to the pod.
+
+    What kubectl made from a dry run has no owner.
+    """
     if owners := found.metadata.owner_uids:
         return pod.metadata.uid in owners
     return found.metadata.labels.get(WORKLOAD) == pod.metadata.name

@@ -25,7 +25,7 @@ def pool_of(annotations: Mapping[str, str]) -> Pool:
 
 
 def as_used(grants: Sequence[Grant], pool: Pool) -> list[Grant]:
-    """A pod's owner can rewrite its pool at any time, so it only deals out whole grants.
+    """Deal the pool out to the containers. Its owner can rewrite it, so only whole grants count.
 
     It is void if another of its containers holds anything, as when the scheduler was skipped.
     """

@@ -30,7 +30,7 @@ def _cards_of(node: Node) -> Found:
 def resolved(
     ctx: NodeContext, workload: Workload, discovery: NodeDiscovery, *, is_here: bool
 ) -> tuple[Workload, tuple[ImageChoice, ...]]:
-    """From what our agents publish. `is_here` says that the pod is pinned to this very host."""
+    """Choose images by what our agents publish. `is_here` means a pod pinned to this very host."""
     tags = {x.name: tag for _, x, _ in workload.members() if (tag := runners.parse(x.image or ""))}
     if not tags:
         return workload, ()
@@ -73,7 +73,7 @@ def _narrowed(cards: Found, container: Container, tag: runners.Tag) -> Found:
 
 
 def _for_all(tag: runners.Tag, cards: Found) -> tuple[runners.Resolved, str | None]:
-    """With the cards' vendor, if they decided it."""
+    """Return the image that suits all of the cards, with their vendor if they decided it."""
     by_image: dict[str, runners.Resolved] = {}
     # A large cluster has few kinds of card.
     kinds = {(x.name, x.runtime_version, x.variant, platform): x for x, platform in cards}

@@ -25,7 +25,6 @@ from gpuyard.executors.engine.failures import start_failure
 from gpuyard.model.errors import CannotStart, InvalidField
 from gpuyard.model.requests import Grant, Role
 from gpuyard.model.statuses import (
-    CRASH_LOOP_FAILURES,
     CUT_SHORT_EXIT_CODE,
     ContainerStatus,
     Observation,
@@ -38,7 +37,8 @@ from gpuyard.model.workloads import KUBERNETES
 _NO_IMAGE = ("ErrImageNeverPull", "InvalidImageName")
 _REFUSED = "(?i)not found|unknown|denied|unauthorized|forbidden"
 _SETTLING_SECONDS = 60
-# That of SIGTERM.
+# Fewer than on a host, since the kubelet pauses 10 s before the third try and 20 s before the next.
+_CRASH_LOOP_FAILURES = 3
 _USUAL_WAITS = ("", "ContainerCreating", "PodInitializing")
 # It repeats the pod's variables.
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -106,7 +106,7 @@ class OwnPod(Pod, kw_only=True):
         return next((each for each in self.status.conditions if each.type == kind), _Condition())
 
     def lasting_failure(self) -> str:
-        """Why a container cannot be made, unless the kubelet's next try may well succeed."""
+        """Return why a container cannot be made, unless the next try may well succeed."""
         moments = (self.condition(x).last_transition_time for x in ("PodScheduled", "Initialized"))
         since = max(filter(None, moments), default=datetime.now(UTC))
         # Its Secrets and ConfigMaps come a moment after it.
@@ -216,7 +216,7 @@ def _live(pod: OwnPod, containers: tuple[ContainerStatus, ...]) -> Observation:
     for each in containers:
         if each.state == "restarting" and (each.exit_code or each.restarts):
             message = f"crash loop: {_describe_exit(each)}; restarts: {each.restarts}"
-            is_lasting = each.restarts + 1 >= CRASH_LOOP_FAILURES
+            is_lasting = each.restarts + 1 >= _CRASH_LOOP_FAILURES
             return Observation(
                 "unhealthy", message, reason="crash_loop" if is_lasting else "restarting"
             )

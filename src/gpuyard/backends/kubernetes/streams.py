@@ -67,7 +67,7 @@ class LogReader:
                 patience.wait_or_raise(failure)
 
     def read_previous(self) -> Iterator[bytes]:
-        """The attempt before the latest, if the node still has its log."""
+        """Yield the log of the attempt before the latest, if the node still has it."""
         try:
             yield from self.read(follow=False, previous=True)
         except ClusterError as error:
@@ -104,7 +104,10 @@ class LogReader:
         self._tail, self._seen_ns = None, max(self._seen_ns, _stamp_ns(max(lines)))
 
     def _unseen(self, batches: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
-        """All that follows the last line given. Until that shows, only what is stamped later."""
+        """Yield all that follows the last line given.
+
+        Until that shows, yield only what is stamped later.
+        """
         seen_ns, last = self._seen_ns, self._given_hashes[-1] if self._given_hashes else 0
         repeats = self._given_hashes.count(last)
         for lines in batches if seen_ns else ():
@@ -123,7 +126,7 @@ class LogReader:
 
 
 def _whole_lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """What a broken connection leaves of a line is dropped, and read again."""
+    """Yield whole lines. What a broken connection leaves of one is dropped, and read again."""
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")

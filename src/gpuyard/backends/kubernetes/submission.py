@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.interface import Change, Plan, Report, RunOptions, Submission
-from gpuyard.backends.kubernetes import contexts, manifests, validate
+from gpuyard.backends.kubernetes import contexts, manifests, previous_log, validate
 from gpuyard.backends.kubernetes.device_requests import (
     MODES,
     Asked,
@@ -26,11 +26,19 @@ from gpuyard.backends.kubernetes.node_discovery import NodeDiscovery
 from gpuyard.backends.kubernetes.pods import Pods
 from gpuyard.backends.kubernetes.status import OwnPod
 from gpuyard.clients.kube.retry import PassingFailure
+from gpuyard.executors.commands import LogQuery
 from gpuyard.images.names import full_name, registry_of
 from gpuyard.inputs.settings import Settings
 from gpuyard.model import checks
 from gpuyard.model.containers import Container, ImageChoice
-from gpuyard.model.errors import GpuyardError, InvalidField, NeverFits, NoRoom
+from gpuyard.model.errors import (
+    ClusterError,
+    GpuyardError,
+    InvalidField,
+    NeverFits,
+    NoRoom,
+    NotFound,
+)
 from gpuyard.model.names import qualify
 from gpuyard.model.workloads import KUBERNETES, Workload
 from gpuyard.node.context import NodeContext
@@ -204,7 +212,7 @@ def _asked(ctx: NodeContext, workload: Workload, discovery: NodeDiscovery) -> Ma
 
 
 def _login(workload: Workload, settings: Settings) -> tuple[str, str, str] | None:
-    """Only one from the settings. Those of `docker login` were never meant for a cluster."""
+    """Return the settings' login, if it is used. Those of `docker login` are not for a cluster."""
     registry = registry_of(full_name("x", settings.registry))
     is_used = any(registry_of(each.image or "") == registry for _, each, _ in workload.members())
     if not (settings.registry_user and is_used):
@@ -274,9 +282,11 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
         return
     if old or len(submission.manifests) > 1:
         pods.check(submission.manifests, replacing=old is not None)
+    saved_log = None
     if old:
         if change == "replace":
             report.replacing(submission.name)
+        saved_log = _final_log(submission, old)
         pods.remove(old)
     try:
         pod = pods.create(submission.manifests)
@@ -285,6 +295,11 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
         raise
     try:
         contexts.remember(ctx, submission.place)
+        if saved_log:
+            try:
+                pods.complete(pod, [saved_log])
+            except (ClusterError, InvalidField) as error:
+                report.warning(f"the previous log of {submission.name} is not kept: {error.cause}")
         if no_wait:
             _await_a_node(pods, pod, is_replacement=change == "replace")
     except BaseException:
@@ -295,6 +310,19 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
         report.note(
             f"this host has a {submission.short_name} too, so reach this one with --on kubernetes"
         )
+
+
+def _final_log(submission: PodSubmission, old: OwnPod) -> manifests.Json | None:
+    """End a pod that is being replaced, and return the Secret for its log, if it has one."""
+    if not any(old.observed(each.name).has_log for _, each, _ in old.members()):
+        return None
+    with suppress(ClusterError, NotFound):  # A node that is down has no log to give.
+        if not (old.has_ended or old.metadata.deletion_timestamp):
+            submission.pods.stop(old, "asked")
+            submission.pods.until(old, is_gone=False)
+        chunks = submission.handle().logs(LogQuery(tail=previous_log.MOST_LINES + 1))
+        return previous_log.manifest(old.metadata.name, chunks)
+    return None
 
 
 def _await_a_node(pods: Pods, pod: OwnPod, *, is_replacement: bool) -> None:

@@ -48,7 +48,7 @@ class Stream:
         self._early = early
 
     def read(self, wait_seconds: float | None = None) -> bytes | None:
-        """Empty at the end, and None if nothing came in time."""
+        """Return the next chunk: empty at the end, and None if nothing came in time."""
         if self._early:
             early, self._early = self._early, b""
             return early
@@ -85,7 +85,7 @@ def _is_readable(connection: socket.socket, seconds: float | None) -> bool:
 
 
 class Api:
-    """Paths carry no version, since the fields that we use mean the same in all since 1.41."""
+    """An engine's API. Paths carry no version, since our fields mean the same in all since 1.41."""
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -112,7 +112,10 @@ class Api:
         body: object = None,
         headers: Mapping[str, str] | None = None,
     ) -> Stream:
-        """`body` is a tar archive if it is bytes, and is otherwise sent as JSON."""
+        """Send a request, and return its answer as a stream.
+
+        `body` is a tar archive if bytes, or JSON.
+        """
         fields = {"Host": "localhost", "Content-Type": "application/x-tar", **(headers or {})}
         if not isinstance(body, bytes):
             body = b"" if body is None else msgspec.json.encode(body)
@@ -196,7 +199,10 @@ def _message(body: bytes) -> str:
 
 @contextmanager
 def unless_refused() -> Iterator[None]:
-    """For a request whose effect is checked afterwards. An unreachable engine still raises."""
+    """Ignore a refusal, where the effect is checked afterwards.
+
+    An unreachable engine still raises.
+    """
     try:
         yield
     except EngineError as error:
@@ -209,7 +215,7 @@ def filters(**wanted: list[str]) -> dict[str, object]:
 
 
 class JsonLines:
-    """Turns the chunks of a stream of events into objects."""
+    """A parser that turns the chunks of a stream of events into objects."""
 
     def __init__(self) -> None:
         self._rest = b""

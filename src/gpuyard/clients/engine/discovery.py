@@ -69,7 +69,7 @@ def usual_addresses(wanted: str, env: Mapping[str, str]) -> list[str]:
 
 
 def candidates(wanted: str, env: Mapping[str, str]) -> list[str]:
-    """The addresses that the user names. Only if there are none, the usual sockets."""
+    """Return the addresses that the user names or, only if there are none, the usual sockets."""
     named = [env.get(dialect.address_variable) for dialect in _dialects(wanted)]
     if wanted != "podman" and not named[0]:
         named[0] = _context_address(env)
@@ -77,7 +77,7 @@ def candidates(wanted: str, env: Mapping[str, str]) -> list[str]:
 
 
 def find_engine(wanted: str, env: Mapping[str, str]) -> Engine:
-    """The first that answers. All of them together get one ping's time."""
+    """Return the first engine that answers. All of them together get one ping's time."""
     addresses = candidates(wanted, env)
     present = [a for a in addresses if not a.startswith("unix://") or os.path.exists(a[7:])]
     failures: dict[str, Unreachable] = {}

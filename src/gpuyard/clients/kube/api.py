@@ -60,7 +60,7 @@ class Follower(Struct, Generic[T], frozen=True, kw_only=True):
 
 
 class Api:
-    """Safe to share between threads."""
+    """A cluster's API server. It is safe to share between threads."""
 
     def __init__(self, client: httpx2.Client) -> None:
         self._client, self.address = client, str(client.base_url)
@@ -87,7 +87,10 @@ class Api:
         content_type: str = "application/json",
         query: Mapping[str, str | int] | None = None,
     ) -> bytes:
-        """A change is sent again only if the server is known not to have made it."""
+        """Send a request.
+
+        A change is sent again only if the server is known not to have made it.
+        """
         content = None if body is None else msgspec.json.encode(body)
         headers, patience = {"Content-Type": content_type}, Retry()
         while True:
@@ -117,7 +120,7 @@ class Api:
     def list_into(
         self, path: str, query: Mapping[str, str], kind: type[T], take: Callable[[T], None]
     ) -> str:
-        """Page by page. Gives the version from which a watch goes on."""
+        """List page by page into `take`, and return the version from which a watch goes on."""
         place = _Place()
         while True:
             paging = {"limit": str(_PAGE_ITEMS), "continue": place.next_page}
@@ -132,7 +135,7 @@ class Api:
     def stream(
         self, path: str, query: Mapping[str, str], quiet_seconds: float | None
     ) -> Iterator[bytes]:
-        """It also ends after that much silence."""
+        """Yield the answer's chunks until it ends, or has been silent for `quiet_seconds`."""
         timeout = httpx2.Timeout(30, connect=5, read=quiet_seconds)
         with (
             self._failures(),
@@ -170,7 +173,10 @@ class Api:
         version: str,
         seconds: float = math.inf,
     ) -> Iterator[tuple[str, T]]:
-        """For minutes at most. A version that is too old raises with status 410."""
+        """Yield changes for some minutes at most.
+
+        A version that is too old raises with status 410.
+        """
         query = {
             **query,
             "watch": "1",

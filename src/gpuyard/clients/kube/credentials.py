@@ -50,7 +50,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 def usual_files() -> tuple[str, ...]:
-    """As kubectl finds them."""
+    """Return the kubeconfig files, as kubectl finds them."""
     named = os.environ.get("KUBECONFIG", "").split(os.pathsep)
     given = list(filter(None, named)) or [os.path.expanduser("~/.kube/config")]
     found = tuple(os.path.abspath(path) for path in given if os.path.exists(path))
@@ -61,7 +61,7 @@ def usual_files() -> tuple[str, ...]:
 
 
 def find_login(files: Sequence[str], context: str | None = None) -> Login:
-    """Of several files, the first that has a name defines it."""
+    """Return the context's login. Of several files, the first that has a name defines it."""
     if not files:
         with _reading("of this pod"):
             own = KubeConfig.from_service_account().get()
@@ -94,7 +94,7 @@ def find_login(files: Sequence[str], context: str | None = None) -> Login:
 
 
 def _anchored(given: dict[str, Any], path: str) -> dict[str, Any]:
-    """Paths count from the file that has them."""
+    """Return the entry with its paths counted from the file that has it."""
     folder, found = os.path.dirname(path), {k: v for k, v in given.items() if v not in (None, "")}
     for key in found.keys() & _PATH_FIELDS:
         found[key] = os.path.join(folder, found[key])
@@ -140,7 +140,10 @@ class _Credential(Struct):
 
 
 class _Plugin(httpx2.Auth):
-    """lightkube's own lacks version v1, certificates, and the plugin's input."""
+    """A credential plugin.
+
+    lightkube's own lacks version v1, certificates and the plugin's input.
+    """
 
     def __init__(self, login: Login, tls: ssl.SSLContext) -> None:
         self._given, self._cluster, self._tls = login.user["exec"], login.cluster, tls

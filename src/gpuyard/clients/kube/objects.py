@@ -38,7 +38,7 @@ class Metadata(Wire, kw_only=True):
 
     @property
     def created_at(self) -> float | None:
-        """In seconds since the epoch."""
+        """The time of its creation, in seconds since the epoch."""
         try:
             return datetime.fromisoformat(self.creation_timestamp or "").timestamp()
         except (ValueError, OverflowError):
@@ -129,7 +129,7 @@ class Pod(Object, kw_only=True):
         return self.status.phase in ("Succeeded", "Failed")
 
     def members(self) -> Iterator[tuple[str, Container, Role]]:
-        """Each container in the order of starting, with its place in the spec."""
+        """Yield each container in the order of starting, with its place in the spec."""
         for at, each in enumerate(self.spec.init_containers):
             role: Role = "sidecar" if each.restart_policy == "Always" else "init"
             yield f"spec.initContainers[{at}]", each, role
@@ -137,17 +137,20 @@ class Pod(Object, kw_only=True):
             yield f"spec.containers[{at}]", each, "main"
 
     def container(self, name: str) -> Container:
-        """A blank one if it has none of that name."""
+        """Return the container of that name, or else a blank one."""
         return next((each for _, each, _ in self.members() if each.name == name), Container())
 
     def claims_of(self, container: Container) -> list[tuple[str, str]]:
-        """The name of each claim that it uses, with the request if it names one."""
+        """Return the name of each claim that it uses, with the request if it names one."""
         known = (*self.spec.resource_claims, *self.status.resource_claim_statuses)
         objects = {each.name: each.resource_claim_name for each in known}
         return [(objects.get(each.name, ""), each.request) for each in container.resources.claims]
 
     def device_roles(self) -> dict[str, Role]:
-        """A sidecar that starts after every init container with devices counts as a main one."""
+        """Return the roles.
+
+        A sidecar after every init container with devices counts as a main one.
+        """
         roles: dict[str, Role] = {}
         precedes_init = False
         for _, container, role in reversed(list(self.members())):
@@ -156,7 +159,7 @@ class Pod(Object, kw_only=True):
         return roles
 
     def requested(self, resource: str) -> Decimal:
-        """As Kubernetes charges it: an init container runs beside the sidecars before it."""
+        """Return what Kubernetes charges. An init container runs beside the sidecars before it."""
         lasting = peak = Decimal()
         for _, container, role in self.members():
             amount = quantity(container.resources.requests.get(resource, 0)) or Decimal()
@@ -182,7 +185,7 @@ class Quota(Object, kw_only=True):
 
 
 def segment(name: str) -> str:
-    """A name as one part of a path, whatever it holds."""
+    """Quote a name as one part of a path, whatever it holds."""
     from urllib.parse import quote
 
     return quote(name, safe="").replace(".", "%2E") if name in (".", "..") else quote(name, safe="")
@@ -194,7 +197,7 @@ def pod_path(namespace: str, name: str) -> str:
 
 @lru_cache(4096)
 def quantity(value: str | int | float) -> Decimal | None:
-    """None if it is no quantity, or one too large for Kubernetes itself."""
+    """Parse a quantity. None if it is not one, or is too large for Kubernetes itself."""
     from lightkube.utils.quantity import parse_quantity
 
     try:

@@ -26,7 +26,7 @@ class PassingFailure(ClusterError):
 
 
 def has_broken(error: Exception) -> bool:
-    """Not a refused connection, a bad certificate or a timeout, which would only happen again."""
+    """Return whether a connection broke. A refusal, a bad certificate or a timeout would recur."""
     # The transport's own error is the cause, and holds the system's.
     wrapped = error.__cause__.args if error.__cause__ else ()
     return isinstance(error, httpx2.RemoteProtocolError) or any(
@@ -35,7 +35,7 @@ def has_broken(error: Exception) -> bool:
 
 
 def as_asked(refusal: ClusterError, response: httpx2.Response) -> ClusterError:
-    """A server that is busy, starting or stopping says when to call again."""
+    """Return the refusal, as a passing one if the server says when to call again."""
     asked = response.headers.get("Retry-After", "")
     is_busy = response.status_code == httpx2.codes.TOO_MANY_REQUESTS or response.is_server_error
     if not (is_busy and asked.isdecimal() and len(asked) < 10):
@@ -46,7 +46,7 @@ def as_asked(refusal: ClusterError, response: httpx2.Response) -> ClusterError:
 
 
 class Retry:
-    """For the tries of one call."""
+    """The tries of one call, and the pauses between them."""
 
     def __init__(self) -> None:
         self._pauses_seconds, self._asked_seconds = iter(_PAUSES_SECONDS), 0

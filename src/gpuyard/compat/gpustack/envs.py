@@ -33,7 +33,7 @@ def to_dict(value: str, sep: str = ";", list_sep: str | None = None) -> dict[str
 
 
 def _choice(*choices: str) -> tuple[Parser, str]:
-    """The first is the default."""
+    """Return a parser for these choices, and the first as the default."""
 
     def parse(text: str) -> str:
         for choice in (each for each in choices if each.lower() == text.lower()):
@@ -141,7 +141,7 @@ _warned: set[str] = set()
 
 
 def is_set(name: str) -> bool:
-    """Here and in `read`, the name is without its prefix."""
+    """Return whether the variable is set. Here and in `read`, the name is without its prefix."""
     return bool(os.environ.get(PREFIX + name, "").strip())
 
 

@@ -7,7 +7,7 @@ from gpuyard.model.errors import GpuyardError, InvalidInput
 
 
 class UnsupportedError(Exception):
-    """No engine or cluster answers."""
+    """The error for when no engine or cluster answers."""
 
 
 class OperationError(Exception):

@@ -9,7 +9,7 @@ logger = logging.getLogger(__package__)
 
 
 def setup_logging() -> None:
-    """To stderr, and to the file that the settings name."""
+    """Log to stderr, and to the file that the settings name."""
     for term in envs.to_list(envs.read("LOG_LEVEL"), ";"):
         module, _, level = term.replace("=", ":").rpartition(":")
         if level.upper() not in logging.getLevelNamesMapping():

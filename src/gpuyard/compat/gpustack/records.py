@@ -24,11 +24,11 @@ _EXPECTED = {
 
 
 class Scalar(str):
-    """From a file, where the field decides whether it is text, a number or a flag."""
+    """A value from a file, whose field decides whether it is text, a number or a flag."""
 
 
 def checked(kind: type[T], value: object) -> T:
-    """A new `kind`, from an instance or from its plain data."""
+    """Return a new `kind`, checked, from an instance or from its plain data."""
     return cast(T, _convert(kind, value, ""))
 
 
@@ -109,7 +109,7 @@ def _record(kind: type, value: object, parent: str) -> object:
 
 
 def plain(value: object, *, enums_as_values: bool = True, sparse: bool = False) -> Any:
-    """`sparse` leaves out the fields that are None or empty."""
+    """Return the value as plain data. `sparse` leaves out the fields that are None or empty."""
 
     def inner(part: object) -> Any:
         return plain(part, enums_as_values=enums_as_values, sparse=sparse)

@@ -30,7 +30,7 @@ _VENDOR_FIELDS = {
 
 
 def resource_keys() -> dict[str, str]:
-    """By vendor."""
+    """Return each vendor's key in a container's resources."""
     keys = envs.read("DETECT_BACKEND_MAP_RESOURCE_KEY")
     return {vendor: keys.get(names.backend, names.resource_key) for vendor, names in NAMES.items()}
 

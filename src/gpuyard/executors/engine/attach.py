@@ -63,7 +63,10 @@ def _is_plain(group: ContainerGroup) -> bool:
 
 
 def _pass_signals_on(job: Foreground, group: ContainerGroup) -> None:
-    """A container's first process ignores a signal that it has no handler for."""
+    """Relay this process's signals.
+
+    A container's first process ignores those it does not handle.
+    """
     interrupts = []
 
     def pass_on(number: int, _: object) -> None:

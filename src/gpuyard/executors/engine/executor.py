@@ -101,6 +101,7 @@ class EngineExecutor(Executor):
         from gpuyard.executors import log_files
         from gpuyard.executors.commands import LogQuery
 
+        log_files.drop_oldest(job.folder, attempt + 1)
         log_files.save(job.folder, attempt, self.logs(job, LogQuery()))
 
     def exec(self, job: JobView, command: "Command") -> "Completed":

@@ -20,7 +20,7 @@ def explain(error: EngineError, what: str) -> EngineError | CannotStart:
 
 
 def start_failure(message: str, what: str) -> CannotStart:
-    """With the exit status that a shell would give."""
+    """Return the error for an engine's message, with the exit status that a shell would give."""
     why = _WRAPPING.sub("", message)
     cause = f"{what} cannot start: {why}"
     if is_about_a_port(why):

@@ -40,11 +40,6 @@ class EngineContainer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def path(self) -> str:
         return f"/containers/{self.id}"
 
-    def restarts_after(self, exit_code: int, restarts: int) -> bool:
-        if self.restart == "on-failure":
-            return exit_code != 0 and not 0 < self.most_restarts <= restarts
-        return self.restart == "always"
-
 
 class ContainerGroup(Struct, frozen=True, kw_only=True):
     version: int = GROUP_VERSION
@@ -90,5 +85,5 @@ def load_group(folder: JobFolder) -> ContainerGroup | None:
 
 
 def suffix(workload_id: str) -> str:
-    """Ends the name of each container and volume, which so never collides with anyone's."""
+    """Return the end of each container's and volume's name, which keeps it from colliding."""
     return f"-{workload_id[:10]}"

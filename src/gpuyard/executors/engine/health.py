@@ -19,7 +19,7 @@ class Health:
         self._probers: dict[tuple[str, str], tuple[datetime | None, Prober]] = {}
 
     def apply(self) -> Observation | None:
-        """Call after each observation. Gives the workload's end, if a container is past mending."""
+        """Act on the checks. Return the workload's end if a container is past mending."""
         for each in self._runner.members:
             is_up = each.status.state == "running" and each.kill_at is None
             readiness = self._prober(each, "readiness", is_up)

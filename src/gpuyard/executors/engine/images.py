@@ -14,7 +14,7 @@ from gpuyard.model.errors import EngineError
 
 
 def variables(api: Api, image: str) -> dict[str, str] | None:
-    """Those that it sets. None if the engine does not have it."""
+    """Return the variables that the image sets, or None if the engine does not have it."""
     try:
         found = api.call("GET", f"/images/{url_quote(image, safe='/:@')}/json")
     except EngineError as error:
@@ -25,7 +25,7 @@ def variables(api: Api, image: str) -> dict[str, str] | None:
 
 
 def _login(image: str, settings: Settings, env: Mapping[str, str]) -> dict[str, str]:
-    """From the settings, or as `docker login` and `podman login` left it."""
+    """Return the login header, from the settings or as `docker login` or `podman login` left it."""
     from docker import auth, errors
 
     registry = registry_of(image)
@@ -49,7 +49,7 @@ def _login(image: str, settings: Settings, env: Mapping[str, str]) -> dict[str, 
 def pull(
     api: Api, image: str, settings: Settings, env: Mapping[str, str], report: OnProgress
 ) -> dict[str, str]:
-    """Gives the image's variables."""
+    """Pull the image, and return its variables."""
     # Without a tag, an engine pulls all of them.
     tagged = image if ":" in image.rpartition("/")[2] else f"{image}:latest"
     headers = _login(image, settings, env)

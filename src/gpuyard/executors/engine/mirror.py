@@ -37,7 +37,7 @@ _PLAIN_RUNTIMES = ("runc", "crun", "io.containerd.runc.v2")
 
 
 class Mirror(Struct, frozen=True, kw_only=True):
-    """Kept in a job's spec, since it may start later. Mounts and devices are the engine's."""
+    """What workloads inherit from gpuyard's own container, kept in the spec for a later start."""
 
     paths: Paths
     # The host's name for each of our device nodes.
@@ -109,7 +109,7 @@ def _socket_path(address: str) -> str | None:
 
 
 def _given_env(api: Api, found: Json) -> Iterator[tuple[str, str]]:
-    """Those of its image are about that image's programs."""
+    """Yield the variables that our container was given. Its image's own suit only that image."""
     built_in = None
     with unless_refused():
         built_in = api.call("GET", f"/images/{found['Image']}/json")["Config"].get("Env")
@@ -120,7 +120,7 @@ def _given_env(api: Api, found: Json) -> Iterator[tuple[str, str]]:
 
 
 def _group_number(name: str) -> str:
-    """Another image may lack the name."""
+    """Return the group's number, since another image may lack the name."""
     with suppress(KeyError):
         return name if name.isdecimal() else str(grp.getgrnam(name).gr_gid)
     return ""
@@ -139,11 +139,11 @@ def _mount_request(mount: OwnMount, propagation: str) -> Json:
 
 
 def prepared(settings: Settings, workload: Workload, target: Target) -> tuple[Workload, Target]:
-    """The workload with the host's paths, and the target with what it inherits."""
-    mirror, means = mirror_of(settings, target.engine), target.means
+    """Return the workload with the host's paths, and the target with what it inherits."""
+    mirror, injection = mirror_of(settings, target.engine), target.injection
     if not (settings.cdi_folders or settings.sysroot):
-        seen = filter(None, map(mirror.paths.inside, means.cdi_folders))
-        means = replace(means, cdi_folders=tuple(seen))
+        seen = filter(None, map(mirror.paths.inside, injection.cdi_folders))
+        injection = replace(injection, cdi_folders=tuple(seen))
 
     def translated(container: Container) -> Container:
         field = workload.field_of(container.name)
@@ -158,7 +158,7 @@ def prepared(settings: Settings, workload: Workload, target: Target) -> tuple[Wo
         containers=list(map(translated, workload.containers)),
         init_containers=list(map(translated, workload.init_containers)),
     )
-    return workload, replace(target, means=means, mirror=msgspec.to_builtins(mirror))
+    return workload, replace(target, injection=injection, mirror=msgspec.to_builtins(mirror))
 
 
 def _on_host(mount: Mount, paths: Paths, field: str) -> Mount:
@@ -189,7 +189,7 @@ def limiter_obstacle(target: Target, share: Share) -> str:
 
 
 def mirrored(plan: EnginePlan, target: Target, edits: Mapping[str, Edits]) -> EnginePlan:
-    """With the host's names for our own files, and with what the workload does not set itself."""
+    """Return the plan with the host's names for our own files, and with what it inherits."""
     mirror, requests = msgspec.convert(target.mirror, Mirror), dict(plan.requests)
     for member in plan.group.members:
         request = requests[member.engine_name]
@@ -214,7 +214,7 @@ def _with_host_paths(config: Json, edits: Edits, mirror: Mirror) -> Json:
         return mirror.paths.on_host(path) or injected_from(path, kernel) or _refuse(path)
 
     def is_images_own(mount: Json) -> bool:
-        """CUDA images bring some of the driver's configuration files themselves."""
+        """Return whether the image has this file, as CUDA images have some of the driver's."""
         source = mount["Source"]
         is_config = ours.get(mount["Target"]) == source and source.endswith((".json", ".icd"))
         return is_config and not (mirror.paths.on_host(source) or injected_from(source, kernel))
@@ -261,14 +261,14 @@ def _inheriting(config: Json, mirror: Mirror) -> Json:
 
 
 def address_on_host(paths: Paths, address: str) -> str:
-    """For the ledger, in which the host may have another engine under our socket's name."""
+    """Return the host's name for the socket. It may have another engine under our name for it."""
     path = _socket_path(address)
     found = path and paths.on_host(path)
     return f"unix://{found}" if found else address
 
 
 def addresses_by_hosts(settings: Settings, addresses: Sequence[str]) -> dict[str, str]:
-    """Those of our engines, by what the ledger calls them."""
+    """Return our engines' addresses, by what the ledger calls them."""
     for address in addresses:
         with suppress(GpuyardError):
             (api := Api(address)).ping(BRIEF_PING_SECONDS)

@@ -35,7 +35,7 @@ def with_new_volumes(plan: EnginePlan) -> EnginePlan:
 
 
 def create(plan: EnginePlan) -> ContainerGroup:
-    """Every container is made before any starts, so that a refusal comes before any work."""
+    """Create every container before any starts, so that a refusal comes before any work."""
     group = plan.group
     caches = _updated_caches(plan)
     place = _fill_volume(plan, caches) if plan.volume_items else ""
@@ -84,7 +84,7 @@ def _updated_caches(plan: EnginePlan) -> dict[str, dict[str, bytes]]:
 
 
 def _fill_volume(plan: EnginePlan, caches: Mapping[str, Mapping[str, bytes]]) -> str:
-    """Files reach a volume only through a container. This one never starts."""
+    """Create the volume, fill it through a container that never starts, and return its path."""
     api, group = plan.group.api, plan.group
     made = api.call(
         "POST", "/volumes/create", None, {"Name": plan.volume_name, "Labels": plan.labels}
@@ -115,7 +115,7 @@ def start(group: ContainerGroup, member: EngineContainer) -> None:
 
 
 def attach(group: ContainerGroup, *, stdin: bool) -> Stream:
-    """To the main container, before its start. Podman does half of the starting for it."""
+    """Attach to the main container before its start. Podman does half of the starting for it."""
     main, query = group.main, {"stream": 1, "stdout": 1, "stderr": 1, "stdin": int(stdin)}
     return _starting(group, main, lambda api: api.open("POST", f"{main.path}/attach", query))
 
@@ -137,7 +137,7 @@ def _title(name: str) -> str:
 
 
 def listed(api: Api, workload_id: str, known_ids: Iterable[str]) -> list[dict[str, Any]]:
-    """Our label is not enough: an image committed from our container passes it on."""
+    """List the workload's containers. The label is not enough, since a committed image keeps it."""
     found = api.call("GET", "/containers/json", {"all": 1, **_labelled(workload_id)})
     return [
         container
@@ -152,7 +152,7 @@ def _labelled(workload_id: str) -> dict[str, object]:
 
 
 def remove(group: ContainerGroup) -> None:
-    """Safe to repeat, and after a start that was cut short at any point."""
+    """Remove its containers and volumes. Safe to repeat, and after a start that was cut short."""
     api = group.api
     found = listed(api, group.id, [member.id for member in group.everyone])
     # Podman keeps a container whose namespaces another has joined.

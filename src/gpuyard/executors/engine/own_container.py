@@ -17,7 +17,7 @@ _MADE_FOR_IT = ("/run/.containerenv", "/etc/hostname", "/etc/hosts", "/etc/resol
 
 
 def find(api: Api, name: str | None) -> Json:
-    """What the engine says of it."""
+    """Return what the engine says of gpuyard's own container."""
     if name:
         if (found := _running(api, name)) is None:
             cause = f"mirror_name: no container {quote(name)} runs in the engine at {api.address}"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -29,7 +30,7 @@ from gpuyard.model.parts import parse_millicores, parse_ports, parse_security_op
 from gpuyard.model.requests import Role
 from gpuyard.model.units import format_ranges, parse_bytes
 from gpuyard.model.workloads import Workload
-from gpuyard.system.procfs import WORKLOAD_VARIABLE
+from gpuyard.system.procfs import ATTEMPT_VARIABLE, WORKLOAD_VARIABLE
 
 Json = dict[str, Any]
 # An engine's own "always" would bring a stopped container back, with no booking.
@@ -43,7 +44,7 @@ class Target(Struct, frozen=True, kw_only=True):
     """An engine, and the submitter's choices for it, kept for a workload that starts later."""
 
     engine: Engine
-    means: InjectionMethod
+    injection: InjectionMethod = msgspec.field(name="means")
     bind_address: str = ""
     log_bytes: int
     # Of /dev/shm, where the workload gives no size. 0 leaves it to the engine.
@@ -159,13 +160,13 @@ def plan(
 
 
 def _needs_mounted_cache(container: Container) -> bool:
-    """Nothing can be copied into a read-only root. The user's own /etc is left alone."""
+    """Return whether its root is read-only, so takes no copy, and /etc is not the user's own."""
     own_paths = {each.path for each in container.mounts} | {each.path for each in container.files}
     return container.read_only_root and not own_paths & {"/etc", CACHE_PATH}
 
 
 def _merged(*parts: Json) -> Json:
-    """Mappings are merged and lists joined. What is empty is left to the engine."""
+    """Merge mappings and join lists. What is empty is left to the engine."""
     result: Json = {}
     for key, value in (item for part in parts for item in part.items()):
         if key == "HostConfig":
@@ -209,7 +210,8 @@ def _variables(container: Container, edits: Edits) -> dict[str, str]:
 
 
 def _env(variables: Mapping[str, str], who: Identity) -> list[str]:
-    return [f"{name}={value}" for name, value in {**variables, WORKLOAD_VARIABLE: who.id}.items()]
+    marks = {WORKLOAD_VARIABLE: who.id, ATTEMPT_VARIABLE: str(who.attempt)}
+    return [f"{name}={value}" for name, value in {**variables, **marks}.items()]
 
 
 def _common(member: EngineContainer, workload: Workload, who: Identity, target: Target) -> Json:
@@ -356,7 +358,10 @@ def _devices(edits: ContainerEdits, engine: Engine) -> Json:
 
 
 def _pause(pause: EngineContainer, workload: Workload, who: Identity, target: Target) -> Json:
-    """Runs the helper in an image that the workload needs anyway."""
+    """Return the pause container's request.
+
+    It runs the helper in an image that is needed anyway.
+    """
     return _merged(
         _common(pause, workload, who, target),
         {
@@ -376,7 +381,7 @@ def _pause(pause: EngineContainer, workload: Workload, who: Identity, target: Ta
 
 
 def _namespaces(workload: Workload, who: Identity, target: Target) -> Json:
-    """For the container that owns them."""
+    """Return the network and IPC fields, for the container that owns those namespaces."""
     bindings: dict[str, list[Json]] = {}
     for _, container, _ in () if workload.host_network else workload.members():
         for port in (each for text in container.ports for each in parse_ports(text, "ports")):

@@ -53,7 +53,7 @@ def spec_for(
         folders = tuple((settings.sysroot or "").rstrip("/") + f for f in engine.cdi_folders)
     target = Target(
         engine=engine,
-        means=InjectionMethod(
+        injection=InjectionMethod(
             cdi_folders=folders if engine.cdi_folders else (),
             runtimes=() if other_runtime(workload) else engine.runtimes,
             method=settings.device_access,
@@ -124,7 +124,7 @@ def _always_pulled(spec: JobSpec) -> set[str | None]:
 
 
 def images_here(spec: JobSpec) -> dict[str, dict[str, str]]:
-    """The variables of each image that the engine has, and that need not be pulled again."""
+    """Return the variables of each image that the engine has and need not pull again."""
     api = Api(target_of(spec).engine.address)
     names = {each.image or "" for _, each, _ in spec.workload.members()} - _always_pulled(spec)
     return {name: found for name in names if (found := images.variables(api, name)) is not None}
@@ -146,11 +146,11 @@ def plan_for(spec: JobSpec, granted: Granted) -> EnginePlan:
     for _, container, _ in spec.workload.members():
         own = [grant for grant in granted.grants or () if grant.container == container.name]
         gpus = container.gpus or NO_GPUS
-        means = target.means
-        if target.mirror and container.privileged and means.device_variables == "numbers":
+        injection = target.injection
+        if target.mirror and container.privileged and injection.device_variables == "numbers":
             # Our own container may see only some cards, so its numbers are not the host's.
-            means = replace(means, device_variables="uuids")
-        found = container_edits(own, gpus, inventory, means, privileged=container.privileged)
+            injection = replace(injection, device_variables="uuids")
+        found = container_edits(own, gpus, inventory, injection, privileged=container.privileged)
         if inventory.simulated:  # Its CPUs and NUMA nodes need not exist here.
             found = replace(
                 found,
@@ -160,7 +160,9 @@ def plan_for(spec: JobSpec, granted: Granted) -> EnginePlan:
         share = granted.shares.get(container.name)
         if share and (why := _limiter_obstacle(target, share)):
             obstacles[container.name], share = why, None
-        nodes = extra_nodes(container.device_nodes, means.sysroot, vendors_of(means.vendors))
+        nodes = extra_nodes(
+            container.device_nodes, injection.sysroot, vendors_of(injection.vendors)
+        )
         groups = dict.fromkeys((*found.groups, *owning_groups(x.host_path for x in nodes)))
         edits[container.name] = replace(
             found, share=share, extra_nodes=tuple(nodes), groups=tuple(groups)

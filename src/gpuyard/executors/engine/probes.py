@@ -27,7 +27,7 @@ _STARTING_INTERVAL_SECONDS = 0.5
 
 
 def probe(api: Api, member: EngineContainer, check: Check) -> str:
-    """Why the check fails, or nothing. An engine's failure raises: it says nothing of the check."""
+    """Run the check, and return why it fails, or "". A failure of the engine raises instead."""
     limit_ms = str(round(check.timeout_seconds * 1000))
     deadline = time.monotonic() + check.timeout_seconds + _MARGIN_SECONDS
     port = check.tcp or check.http or check.https
@@ -53,7 +53,7 @@ def probe(api: Api, member: EngineContainer, check: Check) -> str:
 
 
 def _socket_addresses(host: str | None, port: int) -> list[str]:
-    """As the kernel takes them, which spares the helper all parsing."""
+    """Return the addresses as the kernel takes them, which spares the helper all parsing."""
     found = []
     for address in ("127.0.0.1", "::1") if host in (None, "localhost") else (str(host),):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -64,7 +64,10 @@ def _socket_addresses(host: str | None, port: int) -> list[str]:
 
 
 def _ask(execution: Execution, check: Check, deadline: float, said: bytearray) -> int | None:
-    """The HTTP status. As on Kubernetes, no certificate is verified and no redirect followed."""
+    """Return the HTTP status.
+
+    As on Kubernetes, it verifies no certificate and follows no redirect.
+    """
     import http.client
     import ssl
 

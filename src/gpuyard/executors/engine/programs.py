@@ -23,7 +23,7 @@ _SILENCE_SECONDS = 30
 
 
 def limiter_obstacle(api: Api, member: EngineContainer, share: Share) -> str:
-    """Why the limiter will not load in this container, or nothing."""
+    """Return why the limiter will not load in this container, or ""."""
     config = api.call("GET", f"{member.path}/json")["Config"]
     env = dict(text.partition("=")[::2] for text in config.get("Env") or ())
     command = [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
@@ -77,7 +77,7 @@ def open_in_container(api: Api, container_path: str, path: str) -> Iterator[tupl
 
 
 def _link_target(stream: Stream) -> str:
-    """With every link on the way followed, inside the container."""
+    """Return the path that results once every link on the way is followed inside the container."""
     described = stream.headers.get("x-docker-container-path-stat", "")
     facts = msgspec.json.decode(base64.b64decode(described, b"-_") or b"{}")
     return str(facts.get("linkTarget") or "")

@@ -51,7 +51,7 @@ class TaskRunner:
 
     @property
     def ports(self) -> tuple[Port, ...] | None:
-        """None until the engine has been asked."""
+        """The published ports, or None until the engine has been asked."""
         seen = self.everyone[0].seen
         return seen.ports if seen.started_at else None
 
@@ -64,9 +64,14 @@ class TaskRunner:
         return any(each.seen.is_active for each in self.everyone)
 
     def note_outage(self, *, rebooted: bool) -> None:
-        """Whatever status a container then exits with, its work was not finished."""
+        """Mark the containers that an outage cut short.
+
+        Whatever their status, they did not finish.
+        """
         for each in self.members:
-            each.was_cut_short |= each.status.state == "running" if rebooted else each.was_signalled
+            each.was_cut_short |= (
+                each.status.state == "running" if rebooted else each.was_told_to_end
+            )
 
     def observe(self, which: Iterable[History] | None = None) -> None:
         for each in self.everyone if which is None else which:
@@ -77,7 +82,9 @@ class TaskRunner:
                 self._down_since.pop(name, None)
                 continue
             is_fresh = now - self._down_since.setdefault(name, now) < _MEND_SECONDS
-            is_due = each.member.restarts_after(each.seen.exit_code, each.seen.restarts)
+            is_due = each.restarts_after(each.seen.exit_code)
+            if is_due or not each.seen.exit_code:
+                each.is_marked_stopped = self._is_marked_stopped(each)
             if self._is_ours_to_start(each, is_due):
                 self._to_start.add(name)
             # A restart by hand looks at first like a stop by hand.
@@ -85,17 +92,22 @@ class TaskRunner:
                 each.status = replace(each.status, state="restarting")
 
     def _is_ours_to_start(self, each: History, is_due: bool) -> bool:
-        """If the engine does not. False also if someone stopped it through the engine."""
+        """Return whether it should run again, and the engine may not see to that."""
         if each.kill_at is not None:
             return True
         if each.was_cut_short:
             policies = [each] if each.member.role != "init" else [each, *self._mains]
             return any(other.member.restart != "no" for other in policies)
-        if is_due and (path := DIALECTS[self.group.engine].stopped_by_hand_path):
+        if DIALECTS[self.group.engine].stopped_by_hand_path:
+            return is_due and not each.is_marked_stopped
+        return is_due and bool(each.seen.error)
+
+    def _is_marked_stopped(self, each: History) -> bool:
+        if path := DIALECTS[self.group.engine].stopped_by_hand_path:
             with unless_refused():
                 found = self._api.call("GET", path.format(id=each.member.id))
-                return not found["State"].get("StoppedByUser")
-        return is_due and bool(each.seen.error)
+                return bool(found["State"].get("StoppedByUser"))
+        return False
 
     def advance(self) -> Observation:
         """Act on the latest observation. A container that cannot start raises."""
@@ -131,9 +143,7 @@ class TaskRunner:
             if each.was_cut_short:
                 message = f"container {name} was cut short when the engine or the host went down"
                 return Observation("failed", message, code or CUT_SHORT_EXIT_CODE, "shutdown")
-            if each.member.restarts_after(code or 0, each.seen.restarts) or (
-                each.was_signalled and not code
-            ):
+            if each.restarts_after(code or 0) or (each.was_told_to_end and not code):
                 return Observation(
                     "stopped", f"container {name} was stopped outside gpuyard", code, "requested"
                 )
@@ -166,9 +176,18 @@ class TaskRunner:
         is_awaited = each.kill_at is not None and not each.seen.error
         if is_awaited or now - self._down_since[name] >= _MEND_SECONDS:
             self._down_since[name] = now
+            if each.member.most_restarts:
+                # A start resets the engine's count, so it is left only the restarts that remain.
+                # Being cut short is no failure of the container's, and uses up none.
+                self._allow_restarts(each, each.seen.restarts_left - (not each.was_cut_short))
             self._start(each)
         elif each.seen.error:
             raise CannotStart(f"container {name} cannot start: {each.seen.error}")
+
+    def _allow_restarts(self, each: History, count: int) -> None:
+        policy = {"Name": "on-failure", "MaximumRetryCount": count} if count > 0 else {"Name": "no"}
+        with unless_refused():
+            self._api.call("POST", f"{each.member.path}/update", None, {"RestartPolicy": policy})
 
     def _mend_pause(self, pause: History) -> Observation | None:
         began = pause.seen.started_at if pause.seen.state in ("running", "paused") else None
@@ -192,7 +211,7 @@ class TaskRunner:
         return None
 
     def restart(self, each: History, why: str, grace_seconds: float) -> None:
-        """Only begins it, so that nothing waits out the grace period."""
+        """Begin to restart a container, without waiting out its grace period."""
         if each.kill_at is None:
             each.kill_at = time.monotonic() + grace_seconds
             each.status = replace(each.status, message=why, ready=False)
@@ -231,13 +250,14 @@ class TaskRunner:
         return Observation("running")
 
     def stop(self, grace_seconds: Callable[[], float]) -> None:
-        """Main containers first, then sidecars. They share a grace period, which may shrink."""
+        """Stop the main containers, then the sidecars.
+
+        They share a grace period, which may shrink.
+        """
         began = time.monotonic()
         self.observe()
         for each in (each for each in self.everyone if each.member.restart != "no"):
-            with unless_refused():
-                body = {"RestartPolicy": {"Name": "no"}}
-                self._api.call("POST", f"{each.member.path}/update", None, body)
+            self._allow_restarts(each, 0)
         sidecars = [each for each in self.members if each.member.role == "sidecar"]
         others = [each for each in self.members if each not in sidecars]
         for batch in (others, sidecars, [self.pause] if self.pause else []):

@@ -22,7 +22,7 @@ _HEADER = struct.Struct(">BxxxI")
 def frames(
     stream: Stream, *, tty: bool, idle_seconds: float | None = None
 ) -> Iterator[list[Output]]:
-    """What has come, a batch at a time. Without a terminal, each write has a header."""
+    """Yield what has come, a batch at a time. Without a terminal, each write has a header."""
     data = b""
     while (chunk := stream.read(idle_seconds)) != b"":
         if chunk is None or tty:
@@ -48,7 +48,7 @@ def relay(
     stdin: bool,
     has_tty: bool,
 ) -> None:
-    """To this process's own streams. `path` is the container's or the exec's."""
+    """Connect it to this process's own streams. `path` is the container's or the exec's."""
     from gpuyard.executors import terminal
 
     def resize(rows: int, columns: int) -> None:
@@ -81,7 +81,10 @@ class LogReader:
         self._last_stamp, self._last_stamp_count = b"", 0
 
     def read(self, *, follow: bool, resumable: bool) -> Iterator[list[Output]]:
-        """An engine ends a followed log when the container does, also if it then restarts."""
+        """Yield the log's new part.
+
+        An engine ends a followed log at each exit, even before a restart.
+        """
         is_stamped = self._keeps_stamps or (resumable and not self._member.tty)
         query = self._query | {"follow": int(follow), "timestamps": int(is_stamped)}
         began = time.time()
@@ -157,7 +160,7 @@ class Execution:
         self.stream = api.open("POST", f"{self.path}/start", None, terminal)
 
     def output(self) -> Iterator[list[Output]]:
-        """Engines report a command that did not start as if that were its output."""
+        """Yield its output. Engines report a command that did not start as if that were output."""
         batches = frames(self.stream, tty=self._has_tty)
         first = next((batch for batch in batches if batch), [])
         text = b"".join(data for _, data in first)[:1000].decode(errors="replace")

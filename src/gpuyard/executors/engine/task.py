@@ -89,7 +89,7 @@ def _with_containers(seen: Observation, runner: TaskRunner) -> Observation:
 
 
 class EngineTask(Task):
-    """Follows the engine's events, starts containers in their order, and runs their checks."""
+    """A workload's containers, followed by the engine's events, started in order and checked."""
 
     def __init__(self, known: Recovery) -> None:
         if (group := load_group(known.folder)) is None:

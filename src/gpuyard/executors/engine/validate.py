@@ -68,7 +68,7 @@ def _missing_paths(container: Container) -> Iterator[InvalidField]:
 
 
 def _is_missing(path: str) -> bool:
-    """The engine may reach what we may not look at."""
+    """Return whether the path is known to be absent. The engine may reach what we cannot see."""
     try:
         os.stat(path)
     except OSError as error:

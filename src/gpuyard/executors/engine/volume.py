@@ -42,7 +42,7 @@ HELPER = Bind(Item(name="helper", mode=0o555), HELPER_PATH)
 
 
 def cache_bind(container_name: str) -> Bind:
-    """The loader's cache of a container whose root is read-only."""
+    """Return the mount of the loader's cache, for a container whose root is read-only."""
     return Bind(Item(name=f"loader-cache-{container_name}", mode=0o444), CACHE_PATH)
 
 
@@ -63,7 +63,7 @@ def binds_of(container: Container, workload: Workload) -> Iterator[Bind]:
 
 
 def _scratch(mount: Mount, workload: Workload) -> Iterator[Bind]:
-    """Each subpath is a folder apart, mounted again inside its parent.
+    """Yield a scratch volume's mounts. Each subpath is a folder apart, mounted inside its parent.
 
     If it lay in its parent, a container could swap it for a link, and so mount the host's files.
     """

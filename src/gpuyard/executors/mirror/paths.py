@@ -37,13 +37,13 @@ def kernel_mounts() -> list[KernelMount]:
 
 
 def mount_under(path: str, mounts: Iterable[KernelMount]) -> KernelMount | None:
-    """Of several at one place, the last covers the others."""
+    """Return the mount that holds the path. Of several at one place, the last covers the others."""
     holding = [each for each in mounts if is_within(path, each.path)]
     return max(reversed(holding), key=lambda each: len(each.path), default=None)
 
 
 class OwnMount(Struct, frozen=True, kw_only=True):
-    """With neither a host path nor a volume, nothing outside the container can mount it."""
+    """A mount of our container. Without a host path or a volume, no other can mount it."""
 
     path: str
     host_path: str | None = None
@@ -59,7 +59,7 @@ class Paths(Struct, frozen=True, kw_only=True):
     host_folders: tuple[str, ...] = ()
 
     def outside(self, path: str) -> OwnMount | None:
-        """As if that very path had been mounted."""
+        """Return where the path is outside the container, as if that very path had been mounted."""
         real = os.path.realpath(path)
         holding = [(os.path.realpath(each.path), each) for each in self.mounts]
         holding = [pair for pair in holding if is_within(real, pair[0])]
@@ -95,7 +95,7 @@ def out_of_reach(field: str, path: str) -> InvalidField:
 
 
 def injected_from(path: str, mounts: Iterable[KernelMount]) -> str | None:
-    """The host's name for what a vendor's runtime or CDI mounted, which no engine lists."""
+    """Return the host's name for what a vendor's runtime or CDI mounted, which no engine lists."""
     real = os.path.realpath(path)
     mount = mount_under(real, mounts)
     if mount is None or mount.path == "/":

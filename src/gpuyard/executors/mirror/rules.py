@@ -74,7 +74,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def _is_listed(path: str, patterns: Iterable[str]) -> bool:
-    """A folder stands for all that is in it."""
+    """Return whether a pattern names the path. A folder stands for all that is in it."""
     return any(_matches(f"{path}/", [f"{each.rstrip('/')}/*"]) for each in patterns)
 
 

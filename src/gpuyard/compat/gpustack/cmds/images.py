@@ -29,7 +29,7 @@ _appended: list[PlatformedImage] = []
 
 
 def append_images(*images: PlatformedImage | str) -> None:
-    """A caller's own, which the verbs then treat as the catalogue's."""
+    """Add a caller's own images, which the verbs then treat as the catalogue's."""
     _appended.extend(PlatformedImage(x) if isinstance(x, str) else x for x in images)
 
 
@@ -40,7 +40,7 @@ def _is_wanted(name: str, filters: dict[str, Any]) -> bool:
 
 
 def list_images(**kwargs: Any) -> list[PlatformedImage]:
-    """By the filters of `list-images`."""
+    """Return the images that pass the filters of `list-images`."""
     patterns = {field: [kwargs[field]] for field in selection.FIELDS if kwargs.get(field)}
     for field in _PREFIXED:
         if prefix := kwargs.get(f"{field}_prefix"):
@@ -81,7 +81,7 @@ class _ImagesCommand:
 
     @classmethod
     def register(cls, parser: Any) -> None:
-        """`parser` is what `ArgumentParser.add_subparsers` gave."""
+        """Add the verb to `parser`, which is what `ArgumentParser.add_subparsers` gave."""
         own = parser.add_parser(f"{cls.verb}-images", help=cls.__doc__)
         own.set_defaults(func=cls)
         if cls.verb != "load":

@@ -15,7 +15,7 @@ class _Verb:
 
     @classmethod
     def register(cls, parser: Any) -> None:
-        """`parser` is what `ArgumentParser.add_subparsers` gave."""
+        """Add the verb to `parser`, which is what `ArgumentParser.add_subparsers` gave."""
 
         def add_only_own(name: str, **options: Any) -> ArgumentParser:
             added = parser.add_parser(name, **options) if name == cls.verb else ArgumentParser()

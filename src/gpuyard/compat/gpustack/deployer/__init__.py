@@ -9,7 +9,7 @@ from gpuyard.compat.gpustack.deployer.deployers import (
     usable_deployer,
 )
 from gpuyard.compat.gpustack.deployer.exec import AsyncLogs, Logs
-from gpuyard.compat.gpustack.deployer.plans import (
+from gpuyard.compat.gpustack.deployer.plan_fields import (
     Container,
     ContainerCapabilities,
     ContainerCheck,
@@ -28,13 +28,15 @@ from gpuyard.compat.gpustack.deployer.plans import (
     ContainerResources,
     ContainerRestartPolicyEnum,
     ContainerSecurity,
-    DockerWorkloadPlan,
     KubernetesResourceInjectionPolicyEnum,
+    WorkloadSecurity,
+    WorkloadSecuritySysctl,
+)
+from gpuyard.compat.gpustack.deployer.plans import (
+    DockerWorkloadPlan,
     KubernetesWorkloadPlan,
     PodmanWorkloadPlan,
     WorkloadPlan,
-    WorkloadSecurity,
-    WorkloadSecuritySysctl,
 )
 from gpuyard.compat.gpustack.deployer.statuses import (
     DockerWorkloadStatus,
@@ -112,7 +114,10 @@ def supported_list() -> list[Deployer]:
 
 
 def create_workload(workload: WorkloadPlan) -> None:
-    """Returns once it is started, not once it is ready. A changed plan replaces its namesake."""
+    """Start the workload, without waiting until it is ready.
+
+    A changed plan replaces its namesake.
+    """
     usable_deployer().create(workload)
 
 
@@ -129,7 +134,7 @@ def list_workloads(
 def delete_workload(
     name: str, namespace: str | None = None, grace_period_seconds: int | None = None
 ) -> WorkloadStatus | None:
-    """Gives its status from before."""
+    """Delete the workload, and return its status from before."""
     return usable_deployer().delete(name, namespace, grace_period_seconds=grace_period_seconds)
 
 
@@ -142,7 +147,7 @@ def logs_workload(
     since: int | None = None,
     follow: bool = False,
 ) -> Logs:
-    """`since` is in seconds of the epoch. A negative `tail` is all."""
+    """Return its log. `since` is in seconds of the epoch, and a negative `tail` means all."""
     return usable_deployer().logs(name, namespace, token, timestamps, tail, since, follow)
 
 
@@ -169,12 +174,12 @@ def exec_workload(
     command: list[str] | None = None,
     args: list[str] | None = None,
 ) -> WorkloadExecStream | bytes:
-    """Its output. Without `detach`, or without a command, a stream to a terminal."""
+    """Run a command and return its output, or a terminal's stream without `detach` or a command."""
     return usable_deployer().exec(name, namespace, token, detach, command, args)
 
 
 def inspect_workload(name: str, namespace: str | None = None) -> str | None:
-    """What the engine says, as JSON, or the pod as YAML. Secrets are masked."""
+    """Return what the engine says as JSON, or the pod as YAML, with secrets masked."""
     return usable_deployer().inspect(name, namespace)
 
 

@@ -7,7 +7,7 @@ _BEFORE_A_RELEASE = {"alpha": -3, "beta": -2, "rc": -1}
 
 
 def compare_versions(v1: str | None, v2: str | None) -> int:
-    """-1, 0 or 1. Missing parts are 0, and 1.0.rc1 comes before 1.0."""
+    """Return -1, 0 or 1. Missing parts are 0, and 1.0.rc1 comes before 1.0."""
     for first, second in zip_longest(_parts(v1), _parts(v2), fillvalue=(0, "")):
         if first != second:
             return 1 if first > second else -1

@@ -83,7 +83,7 @@ def generate_config(device: Device) -> Config | None:
 def dump_config(
     manufacturer: ManufacturerEnum, output: Path | None = None, _format: Format = "yaml"
 ) -> tuple[str | None, str | None]:
-    """The text, and the file in `output` if that had to be written."""
+    """Return the CDI spec's text, and its file in `output` if that had to be written."""
     # The host's runtime runs the hook, and may not have a container's folder at the same path.
     with translating_errors():
         has_hosts_paths = not settings.current().mirror

@@ -58,7 +58,7 @@ _answered_at: dict[tuple[str | None, ...], float] = {}
 
 
 class _Yard(Yard):
-    """With settings and engine addresses that are not in gpuyard's own variables."""
+    """A `Yard` with settings and engine addresses that are not in gpuyard's own variables."""
 
     def __init__(self, given: Settings) -> None:
         super().__init__()
@@ -67,7 +67,10 @@ class _Yard(Yard):
 
 
 class Deployer(DeviceMaps):
-    """`async_mode` changes nothing: every call runs on its caller's thread."""
+    """One backend's workloads.
+
+    Whatever `async_mode` says, each call runs on its caller's thread.
+    """
 
     name: ClassVar[str]
 
@@ -255,12 +258,12 @@ class Deployer(DeviceMaps):
         return json.dumps([*job.inspect()["engine"].values()], indent=2)
 
     def job(self, name: str, namespace: str | None = None) -> Job:
-        """gpuyard's own view of it."""
+        """Return gpuyard's own view of the workload."""
         with translating_errors():
             return self._container(name, namespace, None)[0]
 
     def own_job(self) -> Job:
-        """The container or pod that this program runs in."""
+        """Return the container or pod that this program runs in."""
         with translating_errors():
             if not (given := self._settings(None)).mirror:
                 raise UnsupportedError(f"this needs {envs.PREFIX}DEPLOY_MIRRORED_DEPLOYMENT=true")
@@ -402,20 +405,20 @@ def _offered_resources(given: Settings, node: str | None) -> set[str]:
 
 
 def _books_named_cards(given: Settings, node: str | None) -> bool:
-    """Only our own agent says which card an index means."""
+    """Return whether our own agent serves the node. Only it says which card an index means."""
     from gpuyard.backends.kubernetes.node_discovery import published
 
     return any(x and x.mode == "shared" for x in map(published, _nodes(given, node)))
 
 
 def _nearest_node(given: Settings) -> str | None:
-    """This host if it is a node, or else the first."""
+    """Return this host if it is a node, or else the first node."""
     names = [node.metadata.name for node in _nodes(given)]
     return own if (own := socket.gethostname().lower()) in names else next(iter(names), None)
 
 
 def _with_login(given: Settings, plan: WorkloadPlan) -> Settings:
-    """A plan can bring the registry's login among a container's variables."""
+    """Return the settings with the registry login that a container's variables may hold."""
     env = {x.name: x.value for each in plan.containers or () for x in each.envs or ()}
     start = f"{envs.PREFIX}DEPLOY_DEFAULT_CONTAINER_REGISTRY_"
     user, password = env.get(f"{start}USERNAME"), env.get(f"{start}PASSWORD")

@@ -28,7 +28,7 @@ _UNKNOWN = {
 
 
 class DeviceMaps:
-    """`runtime_env` is a vendor runtime's variable, such as NVIDIA_VISIBLE_DEVICES."""
+    """Lookups of devices. `runtime_env` is a runtime's variable, such as NVIDIA_VISIBLE_DEVICES."""
 
     @property
     def allowed_mig_devices(self) -> bool:

@@ -32,7 +32,7 @@ def log_options(
 
 
 def logs_of(job: Job, container: str | None, options: dict[str, Any]) -> Logs:
-    """Followed, it comes line by line, which callers rely on."""
+    """Return the log. When it is followed it comes line by line, which callers rely on."""
     chunks = job.logs(container=container, **options)
 
     def lines() -> Iterator[bytes]:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from typing import Any
 
-from gpuyard.compat.gpustack.deployer import plans
+from gpuyard.compat.gpustack.deployer import plan_fields, plans
 from gpuyard.compat.gpustack.deployer.translation import in_terms_of, to_workload
 from gpuyard.compat.gpustack.errors import InvalidValue
 from gpuyard.compat.gpustack.records import Scalar, checked
@@ -19,14 +19,17 @@ _KINDS = plans.WorkloadPlan, plans.DockerWorkloadPlan, plans.KubernetesWorkloadP
 
 
 def plan_in(root: Node, *, in_cluster: bool) -> AbstractContextManager[Workload] | None:
-    """None unless more of the file speaks for a plan than for a workload of ours."""
+    """Read the file as a plan.
+
+    None unless more of it speaks for one than for a workload of ours.
+    """
     if not isinstance(data := _plain(root), dict):
         return None
     data = {key: value for key, value in data.items() if not key.startswith(IGNORED_PREFIXES)}
     kind = max(_KINDS, key=lambda each: len(_names(each) & data.keys()))
     votes = len(_names(kind) & data.keys()) - len(data.keys() & Workload.__struct_fields__)
     for each in _mappings(data.get("containers")):
-        votes += len(each.keys() & _names(plans.Container))
+        votes += len(each.keys() & _names(plan_fields.Container))
         votes -= len(each.keys() & Container.__struct_fields__)
         votes -= "name" not in each
         votes += len(_mappings(each.get("ports")))

@@ -18,12 +18,12 @@ _SLICED, _MEMORY, _COMPUTE = ".sliced", ".sliced.memory-percentage", ".sliced.co
 
 
 def size_text(size: str | float | None) -> str | None:
-    """A bare number is bytes."""
+    """Return the size as text with a unit. A bare number is bytes."""
     return _amount(size, "{:.0f}B")
 
 
 def _amount(given: str | float | None, number_format: str) -> str | None:
-    """Text with a unit stays as it is. 0 is no limit."""
+    """Return a limit as text, or None for 0. Text with a unit stays as it is."""
     try:
         return number_format.format(number) if (number := float(given or 0)) else None
     except (ValueError, OverflowError):
@@ -85,14 +85,14 @@ def _brings_devices(key: str) -> bool:
 
 
 def is_from_a_plugin(resources: Mapping[str, Any], taking: Taking) -> bool:
-    """In a cluster: something else chooses its devices."""
+    """Return whether, in a cluster, something other than the plan chooses its devices."""
     named = *settings.resource_keys().values(), envs.read("DEPLOY_AUTOMAP_RESOURCE_KEY")
     asked = (key for key, value in resources.items() if value)
     return any(taking == "count" if key in named else _brings_devices(key) for key in asked)
 
 
 def _check_passed(key: str, known: list[str], in_cluster: bool) -> None:
-    """A cluster would leave a pod pending for a misspelt name, and an engine run it bare."""
+    """Refuse a misspelt name, for which a pod would stay pending and a container would run bare."""
     field = f"resources.{key}"
     is_for_gpus = _brings_devices(key)
     is_misspelt = not is_for_gpus and get_close_matches(key, known, cutoff=_MISSPELT_SIMILARITY)
@@ -126,7 +126,7 @@ def _named(value: object, vendor: str | None, taking: Taking, in_cluster: bool) 
 
 
 def _counted(resources: Mapping[str, Any], key: str, vendor: str) -> Gpus:
-    """A device plugin's key, or a slice as GPUStack's operator names it. These are booked."""
+    """Return the request for a device plugin's key, or for a slice of GPUStack's operator."""
     base = key.removesuffix(_SLICED)
     count, memory, compute = (
         int(value) if isinstance(value, str) and value.isdecimal() else value

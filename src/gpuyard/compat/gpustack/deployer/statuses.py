@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from gpuyard.compat.gpustack import envs
 from gpuyard.compat.gpustack.deployer import names
-from gpuyard.compat.gpustack.deployer.plans import Named
+from gpuyard.compat.gpustack.deployer.plan_fields import Named
 from gpuyard.compat.gpustack.records import Record
 from gpuyard.model.names import DEFAULT_NAMESPACE
 from gpuyard.model.statuses import ContainerStatus, Status
@@ -33,7 +33,7 @@ class WorkloadStatusOperation(Record, Named):
 
 @dataclass
 class WorkloadStatusExit(Record):
-    """`exit_code` is None for a container that is kept from starting."""
+    """A container's end. `exit_code` is None for one that is kept from starting."""
 
     name: str
     token: WorkloadOperationToken

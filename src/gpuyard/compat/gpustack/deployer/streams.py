@@ -16,7 +16,7 @@ _CHUNK_BYTES = 1 << 16
 
 
 class WorkloadExecStream:
-    """`read` gives b"" once the command has ended."""
+    """A command's terminal. `read` gives b"" once the command has ended."""
 
     def __init__(self, job: Job, command: Command) -> None:
         self._socket, far_end = socket.socketpair()

@@ -12,8 +12,8 @@ from gpuyard.access.edits import RESERVED_VARIABLES
 from gpuyard.access.injection import RUNTIME_VARIABLES
 from gpuyard.backends.kubernetes.naming import QUEUE_LABEL
 from gpuyard.compat.gpustack import envs
-from gpuyard.compat.gpustack.deployer import names, plans
-from gpuyard.compat.gpustack.deployer.plans import ContainerRestartPolicyEnum as Restart
+from gpuyard.compat.gpustack.deployer import names, plan_fields
+from gpuyard.compat.gpustack.deployer.plan_fields import ContainerRestartPolicyEnum as Restart
 from gpuyard.compat.gpustack.deployer.resources import (
     Taking,
     is_from_a_plugin,
@@ -50,15 +50,15 @@ _PLAN_NAMES = {
 
 
 def marking_label() -> str:
-    """Callers delete what they list and do not know, so they are shown only their own."""
+    """Return the label of compat's workloads. Callers delete any that they list and do not know."""
     return f"{envs.read('DEPLOY_LABEL_PREFIX')}/workload"
 
 
-def _is_init(container: plans.Container) -> bool:
-    return container.profile == plans.ContainerProfileEnum.INIT
+def _is_init(container: plan_fields.Container) -> bool:
+    return container.profile == plan_fields.ContainerProfileEnum.INIT
 
 
-def restart_policy_of(container: plans.Container) -> Restart:
+def restart_policy_of(container: plan_fields.Container) -> Restart:
     return container.restart_policy or (Restart.NEVER if _is_init(container) else Restart.ALWAYS)
 
 
@@ -71,8 +71,8 @@ def _under(parent: str) -> Iterator[None]:
 
 
 @contextmanager
-def in_terms_of(plan: plans.WorkloadPlan) -> Iterator[None]:
-    """A field of our workload that is refused inside gets the name that it has in the plan."""
+def in_terms_of(plan: plan_fields.PlanFields) -> Iterator[None]:
+    """Give a field of our workload that is refused inside the name that it has in the plan."""
     try:
         yield
     except InvalidField as error:
@@ -87,7 +87,7 @@ def in_terms_of(plan: plans.WorkloadPlan) -> Iterator[None]:
 
 
 def to_workload(
-    plan: plans.WorkloadPlan,
+    plan: plan_fields.PlanFields,
     taking: Taking,
     *,
     in_cluster: bool = False,
@@ -135,14 +135,14 @@ def _fnv1a_64(text: str) -> int:
 
 
 def _container(
-    given: plans.Container,
-    plan: plans.WorkloadPlan,
+    given: plan_fields.Container,
+    plan: plan_fields.PlanFields,
     taking: Taking,
     in_cluster: bool,
     offered: Collection[str],
 ) -> Container:
-    how = given.execution or plans.ContainerExecution()
-    capabilities = how.capabilities or plans.ContainerCapabilities()
+    how = given.execution or plan_fields.ContainerExecution()
+    capabilities = how.capabilities or plan_fields.ContainerCapabilities()
     user = plan.run_as_user if how.run_as_user is None else how.run_as_user
     group = plan.run_as_group if how.run_as_group is None else how.run_as_group
     limits = limits_of(given.resources or {}, taking, in_cluster=in_cluster, offered=offered)
@@ -179,7 +179,7 @@ def _image(image: str) -> str:
     return image
 
 
-def _env(given: plans.Container, *, has_devices: bool) -> dict[str, str]:
+def _env(given: plan_fields.Container, *, has_devices: bool) -> dict[str, str]:
     """Return its variables, without the deployer's settings and those that gpuyard sets.
 
     GPUStack copies its own environment into a plan. It leaves out its own settings, but does not
@@ -199,8 +199,8 @@ def _env(given: plans.Container, *, has_devices: bool) -> dict[str, str]:
     return env
 
 
-def _paths(given: plans.Container) -> tuple[list[File], list[Mount]]:
-    """Callers list a folder once for each reason to mount it."""
+def _paths(given: plan_fields.Container) -> tuple[list[File], list[Mount]]:
+    """Return its files and mounts, each once. Callers list a folder for each reason to mount it."""
     files, mounts = [], []
     for at, mount in enumerate(given.mounts or ()):
         with _under(f"mounts[{at}]"):
@@ -210,7 +210,7 @@ def _paths(given: plans.Container) -> tuple[list[File], list[Mount]]:
                     volume=mount.volume or None,
                     host_path=None if mount.volume else mount.path,
                     subpath=mount.subpath if mount.volume else None,
-                    read_only=mount.mode == plans.ContainerMountModeEnum.ROX,
+                    read_only=mount.mode == plan_fields.ContainerMountModeEnum.ROX,
                 )
             )
     for at, file in enumerate(given.files or ()):
@@ -223,12 +223,12 @@ def _paths(given: plans.Container) -> tuple[list[File], list[Mount]]:
     return files, list(dict.fromkeys(mounts))
 
 
-def _port(port: plans.ContainerPort, on_host_network: bool) -> str:
+def _port(port: plan_fields.ContainerPort, on_host_network: bool) -> str:
     external = port.internal if on_host_network else port.external or port.internal
     return f"{external}:{port.internal}/{port.protocol.lower()}"
 
 
-def _checks(given: plans.Container) -> dict[str, Any]:
+def _checks(given: plan_fields.Container) -> dict[str, Any]:
     found: dict[str, Check] = {}
     for at, check in enumerate(given.checks or ()):
         kind = "liveness" if check.teardown else "readiness"
@@ -243,7 +243,7 @@ def _checks(given: plans.Container) -> dict[str, Any]:
     return found
 
 
-def _check(check: plans.ContainerCheck) -> Check:
+def _check(check: plan_fields.ContainerCheck) -> Check:
     renamed = _CHECK_TIMES | {"retries": "retries"}
     fields = {own: getattr(check, name) for name, own in renamed.items() if getattr(check, name)}
     if check.execution:

@@ -150,7 +150,7 @@ def detect_backend(
 def detect_devices(
     fast: bool = True, manufacturer: ManufacturerEnum | None = None, usage: bool = True
 ) -> Devices:
-    """`fast` gives only the first vendor that has any."""
+    """Return the host's devices. `fast` gives only those of the first vendor that has any."""
     return _Look(usage=usage).devices(fast, manufacturer)
 
 
@@ -174,7 +174,7 @@ def filter_devices_by_manufacturer(
 
 
 def expand_mig_devices(devices: Devices | None) -> Devices:
-    """Instances stand in for their card. A card that has none stays."""
+    """Replace each card by its MIG instances. A card that has none stays."""
 
     def instances(card: Device) -> Devices:
         listed = (card.appendix or {}).get("mig_devices") or ()
@@ -184,7 +184,7 @@ def expand_mig_devices(devices: Devices | None) -> Devices:
 
 
 def reduce_devices_distances(devices_distances: list[list[int]]) -> dict[int, list[int]]:
-    """For each device the others, nearest first."""
+    """Return for each device the others, nearest first."""
     return {
         at: sorted((to for to in range(len(row)) if to != at), key=row.__getitem__)
         for at, row in enumerate(devices_distances)

@@ -4,5 +4,5 @@ from gpuyard.hardware.ascend.socs import cann_variant
 
 
 def get_ascend_cann_variant(name: str | None) -> str | None:
-    """From an `arch_family`, such as Ascend910B3."""
+    """Return the CANN variant of an `arch_family`, such as Ascend910B3."""
     return cann_variant(name.removeprefix("Ascend"), None) if name else None

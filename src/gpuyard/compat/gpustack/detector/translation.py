@@ -32,7 +32,10 @@ _GFX_FAMILIES = (
 
 
 def devices_of(inventory: Inventory, vendor: str, root: str, *, usage: bool) -> types.Devices:
-    """A MIG card lists its instances. Partitions of another kind stand in for their card."""
+    """Return a vendor's devices.
+
+    A MIG card lists its instances, and other partitions replace theirs.
+    """
     cards = [card for card in inventory.devices if card.vendor == vendor]
 
     rocm = _rocm_version(root) if vendor == "amd" else None
@@ -61,7 +64,7 @@ def devices_of(inventory: Inventory, vendor: str, root: str, *, usage: bool) -> 
 
 
 def _rocm_version(root: str) -> str | None:
-    """gpuyard needs no ROCm on the host, but callers choose their images by it."""
+    """Return the host's ROCm version. gpuyard needs none, but callers choose their images by it."""
     home = os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH") or "/opt/rocm"
     paths = (f"{root}{home}/.info/version{suffix}" for suffix in ("", "-rocm", "-dev", "-libs"))
     return next(filter(None, map(read_text, paths)), None)
@@ -97,7 +100,10 @@ def _device(device: Device, runtime: str | None, usage: bool) -> types.Device:
 
 
 def _uuid(device: Device) -> str:
-    """Callers have stored it, so an Ascend die keeps that library's spelling."""
+    """Return the UUID as callers have stored it.
+
+    An Ascend die keeps gpustack-runtime's spelling.
+    """
     if device.vendor == "ascend" and re.fullmatch("NPU(-[0-9A-F]{8})+", device.id):
         return " ".join(f"{int(word, 16):X}" for word in device.id.split("-")[1:])
     return device.id
@@ -189,7 +195,7 @@ _APPENDICES: dict[str, tuple[Callable[[Device, list[Device], str], Appendix], ..
 
 
 def topology_of(inventory: Inventory, devices: types.Devices) -> types.Topology:
-    """In the order of `devices`, which are of one vendor. An instance is where its card is."""
+    """Return the topology of one vendor's `devices`, in order. An instance is where its card is."""
     card_of = {_uuid(x): card for card in inventory.devices for x in (card, *card.partitions)}
     cards = [card_of.get(device.uuid) for device in devices]
     links = inventory.topology.by_pair()

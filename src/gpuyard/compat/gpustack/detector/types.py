@@ -81,7 +81,7 @@ class Topology(Record):
         self.appendices = [{} for _ in places]
 
     def stringify(self) -> list[list[str]]:
-        """A row for each device: its distances, its CPUs and its NUMA node."""
+        """Return a row for each device: its distances, its CPUs and its NUMA node."""
         columns = self.devices_distances, self.devices_cpu_affinities, self.devices_numa_affinities
         return [
             [*(_LABELS.get(each, "N/A") for each in distances), cpus or "N/A", node or "N/A"]
@@ -91,7 +91,7 @@ class Topology(Record):
     def get_affinities(
         self, device_indexes: list[int] | int, deduplicate: bool = True
     ) -> tuple[list[str], list[str]]:
-        """CPUs and NUMA nodes. An empty list means every device."""
+        """Return the devices' CPUs and NUMA nodes. An empty list means every device."""
         given = [device_indexes] if isinstance(device_indexes, int) else device_indexes
         places = sorted(set(given or range(len(self.devices_distances))))
 
