@@ -78,7 +78,7 @@ def test_strict_affinity_refuses_a_loose_set():
     cards.check_strict("nvidia", [ids[0], ids[2]], Choosing(strict=True))
 
 
-def test_k5_slots_come_from_the_granted_cards_or_else_from_different_ones():
+def test_slots_come_from_the_granted_cards_or_else_from_different_ones():
     cards, ids = cards_of("mixed", 4)
     a, b, c = (card.id for card in cards.inventory.devices[:3])
     assert set(cards.named_by(prefer(cards, ids, granted=[c, a]))) == {a, c}
@@ -135,7 +135,7 @@ def book_a_pod(kubelet_root):
     return ctx
 
 
-def test_k3_a_pod_keeps_its_limits_if_the_agent_died_between_booking_and_receipt(cli, tmp_path):
+def test_a_pod_keeps_its_limits_if_the_agent_died_between_booking_and_receipt(cli, tmp_path):
     (folder := tmp_path / "pods/1234-abcd").mkdir(parents=True)
     ctx = book_a_pod(tmp_path)
     Path(ctx.ledger.lifelines.path, "1234-abcd.json").unlink()
@@ -168,7 +168,7 @@ for _ in sys.stdin:
 """
 
 
-def test_k4_only_a_real_fault_takes_a_card_out_and_it_comes_back(driver, tmp_path):
+def test_only_a_real_fault_takes_a_card_out_and_it_comes_back(driver, tmp_path):
     cli = driver([], init=nvml.VERSION_MISMATCH)
     looker = Cli(cli.folder, cli.env, [sys.executable, "-c"]).start(LOOKER)
     cli.started.append(looker)
@@ -197,7 +197,7 @@ def test_k4_only_a_real_fault_takes_a_card_out_and_it_comes_back(driver, tmp_pat
     assert look() == sound
 
 
-def test_k3_an_agent_that_cannot_register_fails_its_liveness_check(no_cluster, tmp_path):
+def test_an_agent_that_cannot_register_fails_its_liveness_check(no_cluster, tmp_path):
     def probe():
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:

@@ -12,7 +12,7 @@ from tests.support.kube import ROOT, VALUES
 SCHEMA = json.loads((ROOT / "deploy/chart/values.schema.json").read_text())
 
 
-def test_it_takes_every_value_and_every_field():
+def test_the_charts_schema_takes_every_value_and_every_field():
     for values in (yaml.safe_load((ROOT / "deploy/chart/values.yaml").read_text()), VALUES):
         fastjsonschema.validate(SCHEMA, values)
     assert set(SCHEMA["properties"]["config"]["properties"]) == set(Config.__struct_fields__)
@@ -31,6 +31,6 @@ def test_it_takes_every_value_and_every_field():
         ({"metrics": {"hamiNames": "current"}}, "hamiNames"),
     ],
 )
-def test_it_names_a_mistake(values, named):
+def test_the_charts_schema_names_a_mistake(values, named):
     with pytest.raises(fastjsonschema.JsonSchemaValueException, match=named):
         fastjsonschema.validate(SCHEMA, values)

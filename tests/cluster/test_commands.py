@@ -60,14 +60,14 @@ def test_malformed_and_oversized_requests_cost_only_themselves(no_cluster):
         ([], {"resources": {"amd.com/gpu": {"bind": "x"}}}, "Choose from: affinity"),
     ],
 )
-def test_bad_input(no_cluster, tmp_path, flags, config, words):
+def test_bad_input_is_refused(no_cluster, tmp_path, flags, config, words):
     (tmp_path / "c.yaml").write_text(json.dumps(config or {}, indent=1))
     usual = "--listen", "127.0.0.1:0", "--cluster-config", "c.yaml"
     assert words in no_cluster("kube", "scheduler", *usual, *flags, status=2).stderr
 
 
 @pytest.mark.parametrize("text", ["", "[", "a: 1", "clusters: 3", "\udcff"])
-def test_a_malformed_kubeconfig(no_cluster, tmp_path, text):
+def test_a_malformed_kubeconfig_is_named_and_spares_local_runs(no_cluster, tmp_path, text):
     (tmp_path / "kubeconfig").write_text(text, errors="surrogateescape")
     assert "the kubeconfig " in no_cluster("kube", "agent", "--node", "n", status=1).stderr
     no_cluster("--simulate", "mixed", "run", "true")

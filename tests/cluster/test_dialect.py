@@ -56,11 +56,11 @@ def admit(given, operation="CREATE"):
         ({"gpu": 0, "amd": 2, "total": "8Gi"}, "amd 4 GiB each of 2 devices"),
     ],
 )
-def test_resources(limits, expected):
+def test_resource_limits_become_requests(limits, expected):
     assert meaning(**limits) == expected
 
 
-def test_the_clusters_defaults():
+def test_the_clusters_defaults_fill_in_nvidia_requests_only():
     config = Config(defaults=Defaults(count=2, memory_mib=2048, compute_percent=10))
     assert meaning(config, gpu=1) == "nvidia 2 GiB and 10% compute of 1 device"
     assert meaning(config, percent=5) == "nvidia 5% and 10% compute each of 2 devices"
@@ -90,7 +90,7 @@ def test_the_clusters_defaults():
         ),
     ],
 )
-def test_k6_what_cannot_be_meant_is_refused_by_its_field(given, field):
+def test_what_cannot_be_meant_is_refused_by_its_field(given, field):
     response = admit(pod("p", **given))
     assert not response["allowed"]
     assert f"[{field}]: " in response["status"]["message"]

@@ -43,7 +43,7 @@ def test_filters_on_types_and_ids(cluster):
     assert labels(cluster.place(pod("amd", amd=1, annotations=by_smi))) == ["amd:1"]
 
 
-def test_numa_bind(cluster):
+def test_numa_bind_keeps_a_pod_on_one_numa_node(cluster):
     ids = cluster.node("n", "dgx-h100")
     bound = {"nvidia.com/numa-bind": "true"}
     assert "can never fit (the devices must be on one NUMA" in cluster.refusal(
@@ -64,7 +64,9 @@ def test_numa_bind(cluster):
         ("binpack", "binpack,mutex", 1, 4),
     ],
 )
-def test_a_pods_own_policies(cluster, node_policy, device_policy, nodes, devices):
+def test_a_pod_can_choose_its_node_and_device_policies(
+    cluster, node_policy, device_policy, nodes, devices
+):
     cluster.node("a", "dgx-h100"), cluster.node("b", "dgx-h100")
     given = {
         "hami.io/node-scheduler-policy": node_policy,
@@ -90,7 +92,7 @@ def test_a_node_in_whole_card_mode_takes_no_share(cluster):
     assert cluster.place(pod("p", gpu=1))[1][0].whole
 
 
-def test_k2_a_pod_goes_where_its_init_container_can_run_too(cluster):
+def test_a_pod_goes_where_its_init_container_can_run_too(cluster):
     cluster.node("n")
     for at in range(4):
         _, grants = cluster.place(pod(f"p{at}", inits=[init("i", mem=20000)], mem=4000))
@@ -103,12 +105,12 @@ def test_a_mig_card_is_granted_by_instance(cluster):
     assert (grant.device_id[:4], grant.memory_bytes, grant.whole) == ("MIG-", 19968 * MIB, True)
 
 
-def test_k5_two_gpus_are_never_two_instances_of_one_card(cluster):
+def test_two_gpus_are_never_two_instances_of_one_card(cluster):
     cluster.node("n", "a100-mig")
     assert "a partition, not a card" in cluster.refusal(pod("p", gpu=2))
 
 
-def test_k1_a_choice_that_is_never_bound_runs_out(cluster, monkeypatch):
+def test_a_choice_that_is_never_bound_runs_out(cluster, monkeypatch):
     cluster.node("n")
     assert (
         cluster.filter(pod("a", amd=2))["NodeNames"]
@@ -204,7 +206,7 @@ def test_a_pod_that_has_ended_leaves_room_though_its_node_still_names_it(cluster
     assert labels(cluster.place(pod("new", amd=2))) == ["amd:0", "amd:1"]
 
 
-def test_pods_that_hami_placed(cluster):
+def test_pods_that_hami_placed_are_counted(cluster):
     cards = BUILTIN_HOSTS["mixed"]().devices
     register = json.dumps([{"id": "smi", "custominfo": {"pciBDF": cards[3].pci_address}}])
     ids = cluster.node("n", given={"hami.io/node-amd-register": register})
@@ -231,7 +233,7 @@ def test_pods_that_hami_placed(cluster):
     assert cluster.state.fleet.uses[0] == {}
 
 
-def test_hamis_mig_instances(cluster):
+def test_hamis_mig_instances_are_counted(cluster):
     (card,) = cluster.node("n", "a100-mig")
     instance = BUILTIN_HOSTS["a100-mig"]().devices[0].partitions[1].id
     written = {

@@ -130,7 +130,7 @@ def test_a_pod_without_a_grant_gets_all_of_the_card(node, cluster):
     assert node.instances() == [("7g.80gb", 0)]
 
 
-def test_k7_a_lost_instance_is_made_again_and_a_hopeless_claim_stops_no_other(node, cluster):
+def test_a_lost_instance_is_made_again_and_a_hopeless_claim_stops_no_other(node, cluster):
     claims = Claims(node, node.ctx, "n", node.folders, node.agent.pods)
     node.agent.pods.changed(decoded(cluster.identified(pod("p"))))
     for name, start in (("good", 4), ("hopeless", 0)):

@@ -83,7 +83,7 @@ def test_a_container_that_can_read_only_its_own_nodes(tree):
     ]
 
 
-def test_mi210_hives(tree, driver):
+def test_mi210_cards_are_linked_only_within_their_hive(tree, driver):
     inventory = gpuyard.detect(sysroot=tree("mi210-8gpu-2hives").root)
     cards = [card for card in inventory.devices if card.vendor == "amd"]
     assert {(c.name, c.architecture, c.compute_units, c.memory_bytes, c.health) for c in cards} == {

@@ -189,7 +189,7 @@ def test_link_kinds_that_older_drivers_give_for_unknown(look, name, fabric):
     assert [link.fabric for link in links] == [fabric, "hccs", None]
 
 
-def test_cann_variants():
+def test_each_chip_name_maps_to_its_cann_variant():
     variants = {
         "910": ("910A", "910B", "910ProB", "910PremiumA"),
         "310p": ("310P1", "310P3", "I2"),

@@ -20,7 +20,7 @@ def test_layouts_are_the_headers():
     assert_layouts("cambricon", cndev)
 
 
-def test_facts_of_a_card(look, sysfs):
+def test_a_cards_facts_are_read(look, sysfs):
     sysfs.pci(["pci0000:1b", "0000:1b:00.0"], 0xCABC, "1200", numa_node=2)
     keys = {"0.numa": 1, "0.cores": 32, "0.capability": (3, 2), "0.ecc": 4, "0.board_celsius": 30}
     keys |= {"1.numa": -1, "1.celsius": -100, "1.board_celsius": 38, "2.celsius": -100}
@@ -92,7 +92,7 @@ def test_an_old_library_has_fewer_calls(look):
 
 
 @pytest.mark.parametrize(("status", "state"), [(1, "absent"), (12, "absent"), (2, "broken")])
-def test_a_failed_start(look, status, state):
+def test_a_failed_start_gives_the_vendors_state(look, status, state):
     [found] = (x for x in look([], {"init": f"!{status}"}).vendors if x.vendor == "cambricon")
     assert found.state == state
     assert found.reason.startswith("cndevInit failed: the driver")

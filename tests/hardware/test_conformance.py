@@ -58,9 +58,7 @@ def test_facts_and_readings_come_in_our_units(vendor_host, sysfs, vendor):
 
 
 @every_vendor
-def test_c3_a_process_is_given_the_hosts_numbers_and_a_share_says_what_holds_it(
-    vendor_host, vendor
-):
+def test_a_process_is_given_the_hosts_numbers_and_a_share_says_what_holds_it(vendor_host, vendor):
     cli, row = vendor_host.install(vendor, cards(6)), VENDORS[vendor]
     own = [each["selector"] or each["id"] for each in look(cli, vendor)[1][4:]]
     own = ["4", "5"] if vendor == "nvidia" else own

@@ -1,4 +1,4 @@
-"""Detection faults that users of other tools have met. D9 is in test_polling.py."""
+"""Detection faults that users of other tools have met. Leaks are in test_polling.py."""
 
 import json
 
@@ -11,7 +11,7 @@ from tests.support.sysfs import KFD
 GIB = 1 << 30
 
 
-def test_d1_unified_memory_comes_from_ram_but_only_on_such_a_chip(driver, sysfs):
+def test_unified_memory_comes_from_ram_but_only_on_such_a_chip(driver, sysfs):
     sysfs.write("proc", meminfo=f"MemTotal: {128 << 20} kB\nMemAvailable: {120 << 20} kB")
     cli = driver([nvml.card(0, name="NVIDIA GB10", memory=nvml.NOT_SUPPORTED)])
     (device,) = cli.json("devices")["devices"]
@@ -28,7 +28,7 @@ def test_d1_unified_memory_comes_from_ram_but_only_on_such_a_chip(driver, sysfs)
 @pytest.mark.parametrize(
     ("error", "reason"), [(nvml.GPU_IS_LOST, "GPU is lost"), (nvml.UNKNOWN, "Unknown Error")]
 )
-def test_d2_one_lost_card_costs_that_card_alone(driver, error, reason):
+def test_one_lost_card_costs_that_card_alone(driver, error, reason):
     cli = driver([nvml.card(at, handle=error if at == 2 else None) for at in range(4)])
     devices = cli.json("devices")["devices"]
     assert [(d["index"], d["health"] == "healthy") for d in devices] == [
@@ -49,7 +49,7 @@ def test_d2_one_lost_card_costs_that_card_alone(driver, error, reason):
     assert cli.python(count_bad_handles) == 0
 
 
-def test_d3_index_minor_number_and_uuid_stay_apart(driver, data):
+def test_index_minor_number_and_uuid_stay_apart(driver, data):
     text = (data / "nvidia/smi-query/8xrtx4090-535.154.05.txt").read_text()
     cards, system = captures.from_query(text)
     for index, card in enumerate(cards):
@@ -68,7 +68,7 @@ def test_d3_index_minor_number_and_uuid_stay_apart(driver, data):
     assert cli.granted("--device", "0") == ["0"]
 
 
-def test_d4_a_version_mismatch_is_not_a_machine_without_gpus(driver, sysfs, data):
+def test_a_version_mismatch_is_not_a_machine_without_gpus(driver, sysfs, data):
     for line in (data / "nvidia/pci/8xa100-lspci-nn.txt").read_text().splitlines():
         if "[10de:" in line:
             address, pci_class = line.split()[0], line.split("[")[1][:4]
@@ -81,11 +81,11 @@ def test_d4_a_version_mismatch_is_not_a_machine_without_gpus(driver, sysfs, data
     assert "version mismatch" in cli("run", "--", "true", status=125).stderr
 
 
-def test_d4_a_library_without_cards_is_absent(driver):
+def test_a_library_without_cards_is_absent(driver):
     assert driver([], init="!9").json("devices")["vendors"][0]["state"] == "absent"
 
 
-def test_d5_a_name_that_is_not_utf8(driver):
+def test_a_name_that_is_not_utf8_is_still_shown(driver):
     cli = driver([nvml.card(0, name="\udcf8\udc95\udcb9 RTX 4090")])
     (device,) = cli.json("devices")["devices"]
     assert device["name"] == "\ufffd\ufffd\ufffd RTX 4090"
@@ -94,14 +94,14 @@ def test_d5_a_name_that_is_not_utf8(driver):
 
 
 @pytest.mark.parametrize("process_api", [1, 2, 3, 535])
-def test_d6_processes_through_every_entry_point_and_record_size(driver, process_api):
+def test_processes_are_read_through_every_entry_point_and_record_size(driver, process_api):
     card = nvml.card(0, used_mib=3568, compute=nvml.processes((21180, 2296), (21181, 1272)))
     reading = driver([card], process_api).json("devices")["devices"][0]["reading"]
     listed = [(process["pid"], process["memory_bytes"]) for process in reading["processes"]]
     assert listed == [(21180, 2296 * MIB), (21181, 1272 * MIB)]
 
 
-def test_d7_an_amd_fault_leaves_the_nvidia_card_usable(driver, sysfs, data):
+def test_an_amd_fault_leaves_the_nvidia_card_usable(driver, sysfs, data):
     cli = driver([captures.rtx_3080(data)])
     sysfs.amd_card(1, 100306, 512 * MIB, mem_info_vram_total="?!", gpu_busy_percent="\0junk")
     nvidia, amd = cli.json("devices")["devices"]
@@ -117,7 +117,7 @@ def test_d7_an_amd_fault_leaves_the_nvidia_card_usable(driver, sysfs, data):
 
 
 @pytest.mark.parametrize("bank_bytes", [512 * MIB, 120 * GIB], ids=["old kernel", "new kernel"])
-def test_d8_an_apu_offers_its_pool_and_a_discrete_card_does_not(driver, sysfs, bank_bytes):
+def test_an_apu_offers_its_pool_and_a_discrete_card_does_not(driver, sysfs, bank_bytes):
     pool = {"mem_info_gtt_total": 120 * GIB, "mem_info_gtt_used": GIB}
     sysfs.amd_card(1, 110501, bank_bytes, mem_info_vram_total=512 * MIB, **pool)
     sysfs.amd_card(2, 110000, 24 * GIB, mem_info_vram_total=24 * GIB, **pool)
@@ -131,7 +131,7 @@ def test_d8_an_apu_offers_its_pool_and_a_discrete_card_does_not(driver, sysfs, b
     assert cli.granted("--gpu-memory", "20Gi") == ["1"]
 
 
-def test_d10_a_mig_parent_that_refuses_its_figures(driver, data):
+def test_a_mig_parent_that_refuses_its_figures_still_lists_its_instances(driver, data):
     card, _ = captures.h100_with_mig(data, "idle")
     card |= dict.fromkeys(("memory", "utilization", "compute"), nvml.NO_PERMISSION)
     card["instances"] = {0: card["instances"][1]}
@@ -149,7 +149,7 @@ def test_d10_a_mig_parent_that_refuses_its_figures(driver, data):
     ]
 
 
-def test_d11_a_pid_from_another_namespace_is_nobody_here(driver, sysfs):
+def test_a_pid_from_another_namespace_is_nobody_here(driver, sysfs):
     sysfs.process(30095, "unrelated", 1001)
     sysfs.process(30096, "train (v2)", 1002, open_file="/dev/nvidia0")
     listed = nvml.processes((30094, 645), (30095, 100), (30096, 200))

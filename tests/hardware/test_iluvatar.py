@@ -13,7 +13,7 @@ def devices(cli):
     return cli.json("devices")["devices"]
 
 
-def test_layouts():
+def test_layouts_are_the_headers():
     assert_layouts("iluvatar", SimpleNamespace(**vars(abi) | vars(iluvatar)))
 
 

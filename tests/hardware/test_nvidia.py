@@ -77,7 +77,7 @@ def test_what_a_card_does_not_say_is_null(driver):
         ({"celsius": nvml.GPU_IS_LOST}, "unhealthy", "GPU is lost"),
     ],
 )
-def test_health(driver, values, health, reason):
+def test_a_cards_health_and_its_reason_spare_its_neighbour(driver, values, health, reason):
     device, neighbour = driver([nvml.card(0, **values), nvml.card(1)]).json("devices")["devices"]
     assert (device["health"], neighbour["health"]) == (health, "healthy")
     assert reason in device["health_reason"]

@@ -46,7 +46,7 @@ def test_the_matrix_is_the_one_that_nvidia_smi_printed(aws, name):
     assert [row[-1] for row in printed] == [row[-2] for row in rows]
 
 
-def test_p3_gets_the_most_links_that_any_choice_has(aws, through_snapshot):
+def test_an_aws_p3_host_gives_the_most_links_that_any_choice_has(aws, through_snapshot):
     cli, rows = aws("p3.16xlarge")
     host = through_snapshot(cli)
 
@@ -71,7 +71,7 @@ def test_p4d_keeps_to_one_numa_node_and_leaves_the_other_whole(aws, through_snap
     assert chosen(host, held(host, 0, 1, 4, 5), Request(count=4, strict=True)) is None
 
 
-def test_g5_has_no_better_choice_so_strict_mode_never_waits_for_one(aws, through_snapshot):
+def test_strict_mode_never_waits_on_an_aws_g5_which_has_no_better_choice(aws, through_snapshot):
     host = through_snapshot(aws("g5.48xlarge")[0])
     assert {card.numa_node for card in host.inventory.devices} == {None}
     assert chosen(host, held(host, 0, 2, 4, 6), Request(count=4, strict=True)) == [1, 3, 5, 7]

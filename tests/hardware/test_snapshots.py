@@ -8,7 +8,7 @@ from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from tests.support import captures
 
 
-def test_dgx_h100():
+def test_the_simulated_dgx_h100_has_its_cards_switches_and_nics():
     host = gpuyard.detect(simulate="dgx-h100")
     assert host.simulated
     assert [(card.memory_bytes, card.numa_node) for card in host.devices] == [

@@ -63,7 +63,7 @@ print(json.dumps(seen))
     assert seen[1] == seen[3] == 2
 
 
-def test_it_is_replaced_when_lost_is_never_shared_and_ends(vendor_host):
+def test_a_fork_server_is_replaced_when_lost_is_never_shared_and_ends(vendor_host):
     cli = vendor_host.install("ascend", cards(2))
     script = """
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)

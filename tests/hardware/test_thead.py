@@ -46,7 +46,7 @@ def mask(numbers):
     return tuple(sum(1 << x % 64 for x in numbers if x // 64 == word) for word in range(4))
 
 
-def test_layouts():
+def test_layouts_are_the_headers():
     modules = abi, card_facts, links, partitions, thead
     names = {name: value for module in modules for name, value in vars(module).items()}
     assert_layouts("thead", SimpleNamespace(**names))
@@ -158,7 +158,7 @@ def test_each_version_of_the_api_is_asked_in_its_own_way(vendor_host, flags, cel
     assert tuple((x["pid"], x["memory_bytes"]) for x in card["reading"]["processes"]) == listed
 
 
-def test_health(vendor_host):
+def test_ecc_errors_and_row_remaps_make_a_card_unhealthy(vendor_host):
     keys = {"0.ecc": None, "0.dram_ecc": 0, "1.ecc": None, "1.dram_ecc": 3}
     keys |= {"2.rows": (1, 1, 1, 0), "3.rows": (1, 1, 0, 1), "4.rows": (1, 1, 0, 0)}
     keys |= {"5.ecc": "!4", "5.dram_ecc": "!4", "6.handle": "!16"}

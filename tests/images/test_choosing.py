@@ -73,7 +73,7 @@ def test_every_build_is_reached_from_a_card_of_its_kind():
         ),
     ],
 )
-def test_the_choice(tag, device, expected):
+def test_a_runner_tag_resolves_to_the_build_for_the_card(tag, device, expected):
     assert resolve(tag, device) == expected
 
 
@@ -101,7 +101,7 @@ def test_other_images_are_not_runners():
     assert runners.parse("reg:5000/a/b/runner:cuda13.0-vllm0.20.2").prefix == "reg:5000/a/b/runner:"
 
 
-def test_without_the_catalogue(monkeypatch):
+def test_without_the_catalogue_only_a_full_tag_runs(monkeypatch):
     catalogue.builds.cache_clear()
     monkeypatch.setitem(sys.modules, "gpustack_runner", None)
     assert resolve("cuda13.0-vllm0.20.2", card("nvidia", "12.9")) == "cuda13.0-vllm0.20.2"
@@ -159,7 +159,7 @@ FINE, WARNED, REFUSED = [], [False], [True]
         ({ROCM: "gfx906"}, card("hygon", architecture="gfx928"), WARNED),
     ],
 )
-def test_what_an_image_declares(env, device, expected):
+def test_what_an_image_declares_is_checked_against_the_card(env, device, expected):
     assert [doubt.is_certain for doubt in doubts(env, device)] == expected
 
 
@@ -174,7 +174,7 @@ def test_a_cluster_needs_one_answer_for_all_its_nodes():
             containers=[Container(image=image, gpus=Gpus(**gpus))],
             init_containers=[Container(name="fetch", image=image)],
         )
-        ctx = SimpleNamespace(look=lambda: Inventory(devices=here))
+        ctx = SimpleNamespace(inventory=lambda: Inventory(devices=here))
         discovery = SimpleNamespace(nodes=list(map(node, devices)))
         found, choices = resolved(ctx, workload, discovery, is_here=bool(here))
         assert {each.image for each in choices} == {found.main.image}

@@ -152,7 +152,7 @@ def test_an_engine_that_refuses_a_load(answer, message):
         list(loading.into_engine("unix://s", references.parse("app:1"), copy_to))
 
 
-def test_archives(cli, tmp_path):
+def test_load_lists_the_archives_for_this_platform(cli, tmp_path):
     write_archive(tmp_path / "a.tar", ["docker.io/library/app:1", "q.invalid/x/tool:2"])
     write_archive(tmp_path / "b.tar", ["other:1"], "linux/s390x")
     (tmp_path / "._a.tar").write_text("metadata")
@@ -185,7 +185,7 @@ def test_archives(cli, tmp_path):
         ("copy r.invalid/a q.invalid/a --destination s.invalid", 2, "would both become"),
     ],
 )
-def test_bad_input(cli, tmp_path, words, status, message):
+def test_bad_input_is_refused(cli, tmp_path, words, status, message):
     cli.env["PATH"] = str(tmp_path)
     stderr = cli("images", *words.split(), status=status, input="").stderr
     assert message in stderr

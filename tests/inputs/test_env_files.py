@@ -26,7 +26,7 @@ PASSED
 @pytest.mark.parametrize(
     ("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
-def test_it_reads_what_people_write_and_expands_nothing(tmp_path, encoding, line_end):
+def test_an_env_file_is_read_as_written_and_nothing_is_expanded(tmp_path, encoding, line_end):
     (path := tmp_path / "vars").write_text(AS_PEOPLE_WRITE, encoding, newline=line_end)
     assert read_env_file(str(path)) == {
         "MODEL_CACHE": "/srv/models",

@@ -18,13 +18,13 @@ def validate():
     return fastjsonschema.compile(json.loads(SCHEMA.read_text()), use_default=False)
 
 
-def test_it_is_current(capsys):
+def test_the_schema_file_is_current(capsys):
     runpy.run_path(str(ROOT / "tools/workload_schema.py"), run_name="__main__")
     is_current = capsys.readouterr().out == SCHEMA.read_text()
     assert is_current, "run: python tools/workload_schema.py > docs/workload.schema.json"
 
 
-def test_it_accepts_every_example_and_every_workload_of_the_manual(validate):
+def test_the_schema_accepts_every_example_and_every_workload_of_the_manual(validate):
     texts = [path.read_text() for path in ROOT.glob("examples/**/*.yaml")]
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         texts += re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())
@@ -48,7 +48,7 @@ def test_it_accepts_every_example_and_every_workload_of_the_manual(validate):
         ("path: /a, ", ""),
     ],
 )
-def test_it_rejects_a_misspelt_field_or_a_wrong_value(validate, right, wrong):
+def test_the_schema_rejects_a_misspelt_field_or_a_wrong_value(validate, right, wrong):
     mount = "mounts: [{path: /a, volume: a}]"
     text = (
         f"priority: 1\ncontainers: [{{command: [x], pull: never, gpus: {{count: all}}, {mount}}}]"

@@ -42,7 +42,7 @@ def test_the_users_file_is_found_and_chooses_the_steps(cli, tmp_path):
     ],
     ids=["misspelt", "impossible", "type", "syntax", "deep", "repeated key", "dotted key"],
 )
-def test_mistakes_in_the_file(tmp_path, text, message):
+def test_a_mistake_in_the_file_is_reported(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(InvalidInput, match=message):
         load_settings("c.toml")

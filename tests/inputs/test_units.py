@@ -13,7 +13,7 @@ from gpuyard.model.units import format_ranges, parse_ranges
         (".5Ti", 1 << 39),
     ],
 )
-def test_sizes(text, size_bytes):
+def test_sizes_are_parsed_to_bytes(text, size_bytes):
     assert Gpus(memory=text).memory_share() == (size_bytes, None)
 
 
@@ -36,11 +36,11 @@ def test_sizes(text, size_bytes):
         "9" * 99 + "Gi",
     ],
 )
-def test_what_is_not_a_size(memory):
+def test_what_is_not_a_size_is_refused(memory):
     with pytest.raises(InvalidInput, match=r"^memory: "):
         Gpus(memory=memory)
 
 
-def test_ranges():
+def test_ranges_are_parsed_and_formatted():
     assert parse_ranges("0-2,5") == [0, 1, 2, 5]
     assert format_ranges([5, 1, 0, 2]) == "0-2,5"

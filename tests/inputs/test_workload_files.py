@@ -52,19 +52,19 @@ def test_values_mean_what_was_written(read):
     ],
     ids=["bom", "windows", "utf-16-le", "utf-16-be", "utf-32", "cr", "markers"],
 )
-def test_however_it_was_saved(read, saved):
+def test_a_file_reads_the_same_however_it_was_saved(read, saved):
     assert read(saved) == read(SAMPLE)
 
 
 @pytest.mark.parametrize("indent", [None, 2, "\t"])
-def test_json(read, indent):
+def test_json_keeps_its_escapes_and_numbers(read, indent):
     container = {"command": ["echo", '😀 "a\\b"\t/\x7f'], "gpus": {"count": 2.0, "strict": True}}
     (found,) = read(json.dumps({"containers": [container]}, indent=indent)).containers
     assert found.command == tuple(container["command"])
     assert (found.gpus.count, found.gpus.strict) == (2, True)
 
 
-def test_anchors_and_merge_keys(read):
+def test_anchors_and_merge_keys_are_expanded(read):
     workload = read("""
 x-base: &base {command: [train], env: &env {A: 1}, gpus: {count: all}}
 containers:

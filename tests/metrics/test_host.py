@@ -169,7 +169,7 @@ def test_labels_stay_plain_text(text):
     assert Scrape("\n".join(lines))("queue_length") == [2]
 
 
-def test_bad_addresses(cli):
+def test_a_bad_listening_address_is_refused(cli):
     assert "127.0.0.1:9471" in cli("metrics", "--help").stdout
     assert "HOST:PORT" in cli("metrics", "--listen", "9471", status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:

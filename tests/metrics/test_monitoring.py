@@ -54,7 +54,7 @@ def test_the_manual_has_every_metric_and_alert():
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-def test_the_unit(cli, tmp_path):
+def test_the_systemd_unit_is_valid_and_its_command_runs(cli, tmp_path):
     text = (FOLDER / "gpuyard-metrics.service").read_text()
     unit = tmp_path / "gpuyard-metrics.service"
     unit.write_text(text.replace("/usr/local/bin/gpuyard", GPUYARD))

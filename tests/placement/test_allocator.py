@@ -57,7 +57,7 @@ def test_how_many_fit_on_a_card(gpus, per_card):
     assert len(fill(host, ask(host, **gpus))) == 8 * per_card
 
 
-def test_what_a_grant_says():
+def test_a_grant_states_its_amounts():
     host = builtin("dgx-h100")
 
     def terms(**gpus):
@@ -81,7 +81,7 @@ def test_several_devices_are_distinct_even_where_one_has_room_for_all():
     assert chosen(host, held(host, *range(1, 8)), ask(host, count=2, memory="1Gi")) is None
 
 
-def test_s6_pairs_come_from_the_link_matrix():
+def test_pairs_come_from_the_link_matrix():
     host = builtin("pcie-pairs")
     pairs = [[0, 2], [1, 3], [4, 5], [6, 7]]
     assert sorted(fill(host, ask(host, count=2))) == pairs

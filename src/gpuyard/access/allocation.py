@@ -17,7 +17,7 @@ _HIP_FALLBACK = "CUDA_VISIBLE_DEVICES"
 
 
 class Allocation(Struct, frozen=True):
-    """`variable` is where the ids came from, for messages."""
+    """The devices that a caller may use. `variable` is where the ids came from, for messages."""
 
     variable: str
     device_ids: tuple[str, ...]
@@ -26,7 +26,7 @@ class Allocation(Struct, frozen=True):
 def allocation_of(
     env: Mapping[str, str], inventory: Inventory, vendors: Vendors, only_vendor: str | None = None
 ) -> Allocation | None:
-    """The devices that the caller's variables leave visible. None if they confine nothing.
+    """Return the devices that the caller's variables leave visible. None if they confine nothing.
 
     A list that gpuyard set, or that a launcher cut from it, is the parent job's and is ignored.
     """
@@ -57,12 +57,12 @@ def allocation_of(
 
 
 def allowed_env(request: Request) -> dict[str, str]:
-    """The variable that passes the allocation of a request's caller on to its job."""
+    """Return the variable that passes the allocation of a request's caller on to its job."""
     return {ALLOWED_VARIABLE: ",".join(request.device_ids)} if request.narrowed_by else {}
 
 
 def _visible(inventory: Inventory, row: Vendor, lists: Sequence[str]) -> list[str]:
-    """The ids that the first list names, cut down by each later one, which counts from 0 again."""
+    """List the ids that the first list names, cut down by each later one, which counts from 0."""
     devices = [device for device in inventory.walk() if device.vendor == row.name]
     by_number = {number: key for key, number in runtime_numbers(inventory, row).items()}
     ids = list(_named(lists[0], by_number, devices))
@@ -74,7 +74,7 @@ def _visible(inventory: Inventory, row: Vendor, lists: Sequence[str]) -> list[st
 
 
 def _named(text: str, by_number: Mapping[int, str], devices: Sequence[Device]) -> Iterator[str]:
-    """The ids in a list of numbers and UUID prefixes. As in CUDA, a wrong entry ends the list."""
+    """Yield the ids in a list of numbers and UUID prefixes. As in CUDA, a wrong entry ends it."""
     for word in (word.strip().lower() for word in text.split(",")):
         if word.isdecimal():
             found = [key for number, key in by_number.items() if str(number) == word]

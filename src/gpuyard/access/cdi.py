@@ -44,14 +44,14 @@ class Spec(Struct, rename="camel"):
 
     @property
     def is_stale(self) -> bool:
-        """After a driver upgrade it names libraries that are gone. A hook may be gone too."""
+        """Whether it names a library or a hook that is gone, as after a driver upgrade."""
         common = self.container_edits or _Edits()
         paths = [mount.host_path for mount in common.mounts or ()]
         paths += [hook.path for hook in common.hooks or () if hook.path.endswith(HOOK_NAME)]
         return not all(map(os.path.exists, paths))
 
     def host_paths(self) -> list[str]:
-        """Of every node and mount that it names."""
+        """List the host's path of every node and mount that it names."""
         edits = (self.container_edits, *(entry.container_edits for entry in self.devices))
         named = (
             x for each in edits if each for x in (each.device_nodes or []) + (each.mounts or [])
@@ -76,7 +76,7 @@ def read_spec(path: str) -> Spec | None:
 
 
 def read_specs(folders: Iterable[str], kind: str) -> Iterator[tuple[str, Spec]]:
-    """Unreadable ones are passed over, as engines pass over them."""
+    """Yield each spec of a kind with its path. Unreadable ones are skipped, as by engines."""
     for path in spec_paths(folders):
         if (spec := read_spec(path)) and spec.kind == kind:
             yield path, spec
@@ -85,7 +85,7 @@ def read_specs(folders: Iterable[str], kind: str) -> Iterator[tuple[str, Spec]]:
 def name_in(
     specs: Iterable[Spec], device: Device, inventory: Inventory, host: HostFiles
 ) -> str | None:
-    """The entry that opens this device and no other. Its nodes decide, never an index."""
+    """Name the entry that opens this device and no other. Its nodes decide, never an index."""
     own = set(host.node_names(device))
     peers = (each for each in inventory.walk() if each.vendor == device.vendor)
     foreign: set[str] = set()
@@ -129,7 +129,7 @@ def _hooks(update: CacheUpdate | None, helper: str | None) -> dict[str, Any]:
 def spec_of(
     edits: Edits, qualified_name: str, update: CacheUpdate | None = None, helper: str | None = None
 ) -> dict[str, Any]:
-    """One device that gives a container all of its edits. `helper` is from `hook_path`."""
+    """Build a spec whose one device has all a container's edits. `helper` is from `hook_path`."""
     kind, _, name = qualified_name.partition("=")
     read_only, writable = edits.share.mounts() if edits.share else ({}, {})
     # Older runtimes cannot add groups, so the container's own copy of a node is open to all.
@@ -165,7 +165,7 @@ def _partition_edits(device: Device, host: HostFiles) -> dict[str, Any]:
 def generate(
     inventory: Inventory, host: HostFiles, helper: str | None = None
 ) -> list[dict[str, Any]]:
-    """A spec per vendor, in which each device has its index and its id as names.
+    """Build a spec per vendor, in which each device has its index and its id as names.
 
     `helper` is from `hook_path`. Without it, the loader's cache is left as the image has it.
     """

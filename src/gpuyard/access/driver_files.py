@@ -68,7 +68,7 @@ def _libraries_in(root: str, folder: str, patterns: Sequence[str]) -> dict[str, 
 
 
 def _is_native_file(path: str) -> bool:
-    """The engine may be able to mount a file that this user cannot read."""
+    """Whether a file is there and not 32-bit. An unreadable one counts: the engine may mount it."""
     with suppress(OSError), open(path, "rb") as file:
         return file.read(len(_ELF_32)) != _ELF_32
     return os.path.isfile(path)

@@ -45,7 +45,7 @@ class Edits(Struct, frozen=True, kw_only=True):
     runtime: str | None = None
 
     def env_with(self, own: Mapping[str, str]) -> dict[str, str]:
-        """With a workload's own variables on top, but for the order that the numbers rely on."""
+        """Lay a workload's own variables on top, but for the order that the numbers rely on."""
         return (
             self.env | dict(own) | {name: self.env[name] for name in ORDER_ENV if name in self.env}
         )
@@ -90,7 +90,7 @@ def edits_for(
     *,
     confined: bool = False,
 ) -> Edits:
-    """The edits that give a workload its grants.
+    """Return the edits that give a workload its grants.
 
     `confined` is for a container that can open no other device.
     """
@@ -139,7 +139,7 @@ def _masks(
     vendors: Vendors,
     form: DeviceVariables,
 ) -> dict[str, str]:
-    """The masks of compute units. A device that is left out has all its units.
+    """Return the masks of compute units. A device that is left out has all its units.
 
     Set even if empty, since a mask from the caller or the image would name other devices.
     """

@@ -29,12 +29,15 @@ def filled_in(pattern: str, device: Device) -> str:
 
 
 class HostFiles:
-    """Each result maps a path in the container to the host's, which is under the sysroot."""
+    """This host's files for devices.
+
+    Each result maps a path in the container to the host's, which is under the sysroot.
+    """
 
     def __init__(
         self, inventory: Inventory, sysroot: str | None, vendors: Vendors, *, is_host: bool = False
     ) -> None:
-        """`is_host` says that the sysroot is a whole host's, as a pod sees it, and no copy."""
+        """Set it up. `is_host` says that the sysroot is a whole host's, as a pod sees it."""
         self.root = (sysroot or "").rstrip("/")
         self._inventory, self.vendors = inventory, vendors
         # A simulated host must never hand out this machine's real devices.
@@ -68,7 +71,7 @@ class HostFiles:
         return self._present(row.shared_nodes) | self._matching(row.optional_nodes) | nodes
 
     def node_names(self, device: Device) -> list[str]:
-        """The nodes without which it cannot be opened."""
+        """List the nodes without which the device cannot be opened."""
         if guest := self.paravirtual(device.vendor):
             return [guest.node]
         row = self.vendors[device.vendor].injection
@@ -101,7 +104,7 @@ class HostFiles:
         return self._present(names) | self._matching(optional)
 
     def config_mounts(self, device: Device) -> dict[str, str]:
-        """Without its file, a partition's nodes would open the whole card."""
+        """Return the mount of a partition's file, without which its nodes open the whole card."""
         folder, name = os.path.split(device.config_file or "")
         inside = self.vendors[device.vendor].injection.config_folders.get(folder)
         if inside is None:
@@ -189,6 +192,6 @@ def _own_node_makers(row: Injection, device: Device) -> Iterator[Sequence[str]]:
 
 
 def owning_groups(host_paths: Iterable[str]) -> tuple[int, ...]:
-    """The groups that an unprivileged user needs to open them. By number: images lack the names."""
+    """Return the groups that a user needs to open these paths, by number: images lack the names."""
     found = [os.stat(path) for path in host_paths]
     return tuple(sorted({each.st_gid for each in found if each.st_mode & 0o066 == 0o060}))

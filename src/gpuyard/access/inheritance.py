@@ -18,7 +18,7 @@ _TUNABLES = [row.limiter.tunable for row in VENDORS.values() if row.limiter]
 
 
 def without_parents_choices(env: Mapping[str, str]) -> dict[str, str]:
-    """The caller's environment as a job of its own starts from it."""
+    """Return the caller's environment without what gpuyard chose for the job that it runs in."""
     own = without_limits(env)
     if "GPUYARD_DEVICES" not in env:
         return own

@@ -20,7 +20,7 @@ from gpuyard.model.vendor_terms import VendorTerms
 
 
 def no_runtime_devices(vendors: Iterable[Vendor]) -> dict[str, str]:
-    """An image may ask the engine's default runtime for every device."""
+    """Return variables that give a runtime no device, since an image may ask it for all."""
     rows = (vendor.injection for vendor in vendors)
     return {row.runtime_variable: row.runtime_none for row in rows if row.runtime_variable}
 

@@ -20,13 +20,13 @@ _WSL_NODE = "/dev/dxg"
 
 
 def selector_names(row: Vendor) -> list[str]:
-    """Every variable that gpuyard sets or removes to choose this vendor's devices."""
+    """List every variable that gpuyard sets or removes to choose this vendor's devices."""
     names = row.selector_variable, *row.selector_aliases, *row.ordinal_variables
     return [*names, *row.overriding_variables, *filter(None, [row.instance_variable])]
 
 
 def in_form(vendors: Vendors, form: DeviceVariables) -> Vendors:
-    """The rows as the setting `device_variables` changes them."""
+    """Return the rows as the setting `device_variables` changes them."""
     if form == "uuids":
         return {name: replace(row, pci_order_env={}) for name, row in vendors.items()}
     if form == "hip":
@@ -42,7 +42,7 @@ def in_form(vendors: Vendors, form: DeviceVariables) -> Vendors:
 
 
 def runtime_numbers(inventory: Inventory, row: Vendor) -> dict[str, int]:
-    """By id, the number that the vendor's runtime gives each device when it sees them all."""
+    """Return by id the number that the vendor's runtime gives each device when it sees them all."""
     cards = [card for card in inventory.devices if card.vendor == row.name]
     if row.kernel_driver:
         # KFD lists a partitioned card as its partitions, and ROCr counts that list.
@@ -63,7 +63,7 @@ def _is_really_here(pci_vendor_id: int) -> bool:
 
 
 def possible_vendors(inventory: Inventory, vendors: Vendors) -> list[Vendor]:
-    """The vendors whose devices a workload could find. A broken driver's count."""
+    """List the vendors whose devices a workload could find, with those whose driver is broken."""
     absent = {state.vendor for state in inventory.vendors if state.state == "absent"}
     if inventory.simulated:
         absent = {row.name for row in vendors.values() if not _is_really_here(row.pci_vendor_id)}
@@ -79,7 +79,7 @@ def selector_env(
     *,
     confined: bool,
 ) -> dict[str, str]:
-    """The variables that show a workload these devices, in this order, and hide all others.
+    """Return the variables that show a workload these devices, in this order, and hide all others.
 
     `vendors` are already `in_form`. A `confined` workload can open no other device.
     """
@@ -113,7 +113,7 @@ def selectors_of(
     *,
     confined: bool,
 ) -> list[str]:
-    """What the vendor's selector variable calls each of these devices."""
+    """List what the vendor's selector variable calls each of these devices."""
     words = [device.selector or device.id for device in devices]
     if row.pci_order_env:
         numbers = _numbers_in_pci_order(devices, inventory, row, confined=confined)
@@ -134,7 +134,7 @@ def is_hip_alone(row: Vendor, form: DeviceVariables) -> bool:
 def _numbers_in_pci_order(
     devices: Sequence[Device], inventory: Inventory, row: Vendor, *, confined: bool
 ) -> dict[str, int] | None:
-    """By id, each card's place among those that the workload can open. None if that is in doubt.
+    """Return by id each card's place among those that the workload can open. None if in doubt.
 
     CUDA leaves out a card that it cannot open, and counts MIG instances in a way of its own.
     """
@@ -162,7 +162,7 @@ def _places(cards: Iterable[Device]) -> dict[str, int] | None:
 
 
 def rival_env(env: Mapping[str, str], inventory: Inventory, vendors: Vendors) -> dict[str, str]:
-    """The variables that would choose other devices than `env` does, each with a harmless value."""
+    """Return harmless values for the variables that would choose other devices than `env` does."""
     found: dict[str, str] = {}
     for row in vendors.values():
         if count := sum(each.vendor == row.name for each in inventory.walk()):

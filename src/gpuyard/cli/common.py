@@ -58,7 +58,7 @@ class Options:
         return ctx
 
     def context_for_own_files(self) -> "NodeContext":
-        """A damaged ledger must not keep anyone from their logs, or from stopping a workload."""
+        """Return a context even if the ledger is damaged, so that `logs` and `stop` still work."""
         with suppress(StateError):
             return self.reconciled_context()
         return self.node_context()
@@ -91,12 +91,12 @@ def _keep(context: click.Context, parameter: click.Parameter, value: str | None)
 
 
 def kept_option(name: str, **details: Any) -> Callable[[Command], Command]:
-    """One that goes to `Options`, and not to the command."""
+    """Declare an option that goes to `Options`, and not to the command."""
     return click.option(name, expose_value=False, callback=_keep, **details)
 
 
 def place_options(command: Command) -> Command:
-    """Where workloads are."""
+    """Add the options that say where workloads are."""
     for option in (
         kept_option(
             "--context", metavar="NAME", help="A kubeconfig's context. It implies --on kubernetes."
@@ -117,7 +117,7 @@ def place_options(command: Command) -> Command:
 
 
 def say(message: str, remedy: str = "") -> None:
-    """To stderr: only results go to stdout."""
+    """Print a message to stderr, since only results go to stdout."""
     lines = [f"gpuyard: {message}", remedy] if remedy else [f"gpuyard: {message}"]
     with suppress(OSError):
         print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
@@ -136,7 +136,10 @@ def exit_status_of(job: "Job", timeout_seconds: float | None) -> int:
 
 
 def die_by_signal(number: int) -> NoReturn:
-    """A shell treats this differently from exit status 128 + N: Ctrl-C then ends its loop."""
+    """End this process by a signal.
+
+    A shell treats that differently from exit status 128 + N: Ctrl-C then ends its loop.
+    """
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

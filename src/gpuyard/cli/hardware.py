@@ -21,7 +21,7 @@ from gpuyard.model.requests import at_peak
 
 
 def _ledger_state(settings: Settings) -> tuple[dict[str, Any], Counter[str] | None]:
-    """Where the ledger is, and the bytes booked by device id, or None if it cannot be read."""
+    """Return where the ledger is, and the bytes booked by device id if it can be read."""
     folder = StateFolder(settings)
     state = {"folder": folder.root, "shared": folder.shared}
     booked: Counter[str] = Counter()

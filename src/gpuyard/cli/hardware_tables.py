@@ -50,7 +50,7 @@ def _number(value: float | None, unit: str) -> str:
 
 
 def short_id(inventory: Inventory, device: Device) -> str:
-    """Short enough for 80 columns, and still a prefix that --device takes."""
+    """Return a prefix of the id that `--device` takes, short enough for 80 columns."""
     others = [each.id for each in inventory.walk() if not each.id.startswith(device.id)]
     prefixes = (device.id[:length] for length in range(12, len(device.id)))
     return next((x for x in prefixes if not any(y.startswith(x) for y in others)), device.id)
@@ -145,7 +145,7 @@ def _host_notes(inventory: Inventory) -> Iterator[str]:
 
 
 def _code(link: Link | None) -> tuple[str, str]:
-    """The legend's key, and the cell."""
+    """Return a link's key in the legend, and its cell."""
     if link and link.fabric:
         code = _FABRIC_CODES[link.fabric]
         return code, code + ("" if code in ("XGMI", "HCCS") else str(link.fabric_links or ""))

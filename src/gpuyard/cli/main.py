@@ -144,7 +144,7 @@ def _explain_usage(error: click.UsageError) -> None:
 
 
 def _fill_closed_streams() -> None:
-    """Or the next file that we open would become stdin, stdout or stderr."""
+    """Open /dev/null for each closed standard stream, or the next file would take its place."""
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w" if fd else "r"))  # noqa: SIM115

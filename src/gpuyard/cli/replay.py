@@ -109,7 +109,7 @@ def replay(
 
 
 def _check_output(path: str, inputs: Sequence[str]) -> None:
-    """Before the run, which may be long."""
+    """Refuse an unusable `--curve` path before the run, which may be long."""
     if os.path.exists(path) and any(os.path.samefile(path, each) for each in inputs):
         raise InvalidInput(f"--curve would overwrite the list {path}", "Name another file.")
     if not os.access(path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK):

@@ -56,12 +56,12 @@ def naming_flags(flags: dict[str, Any] | None = None) -> Iterator[None]:
 
 
 def number(text: str | None) -> Any:
-    """What is no number passes through, for `Gpus` to accept or refuse by name."""
+    """Convert an integer. Other text passes through, for `Gpus` to accept or refuse by name."""
     return int(text) if text and re.fullmatch(r"[-+]?[0-9]{1,20}", text) else text
 
 
 def _refuse_lookalike_count(text: str) -> None:
-    """Other tools take a list of devices or a fraction here."""
+    """Refuse a list of devices or a fraction, which other tools take here, with our own form."""
     if re.fullmatch(r"[0-9]+(,[0-9]+)+", text):
         ids = text.split(",")
         remedy = f"Write: --gpus {len(ids)} {' '.join(f'--device {each}' for each in ids)}"
@@ -91,7 +91,7 @@ def pairs(assignments: Sequence[str], field: str) -> dict[str, str]:
 
 
 def environment(assignments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The values given, and the bare names, whose values are the caller's."""
+    """Return the values given, and the bare names, whose values are the caller's."""
     assigned = pairs(assignments, "env")
     is_bare = {each.partition("=")[0]: "=" not in each for each in assignments}
     given = {name: value for name, value in assigned.items() if not is_bare[name]}

@@ -28,7 +28,7 @@ def chosen(
     *,
     ended: bool = False,
 ) -> list[Target]:
-    """Labels and `ended` narrow each other."""
+    """List the named workloads, and those that match both the labels and `ended`."""
     targets = named(ctx, names, on)
     if labels or ended:
         keys = {each.key for each in targets}
@@ -38,5 +38,5 @@ def chosen(
 
 
 def nothing_has(labels: Sequence[str]) -> tuple[str, str]:
-    """The cause and the remedy."""
+    """Return the cause and the remedy for labels that select nothing."""
     return f"no workload of yours has {' and '.join(labels)}", "`gpuyard get NAME` shows labels."

@@ -104,7 +104,7 @@ def selftest(
 
 
 def _program(python: str | None) -> str:
-    """Links are not followed, since a virtual environment's Python is one."""
+    """Return a Python's full path. Links are not followed, since a virtual environment's is one."""
     if not (found := shutil.which(python or sys.executable)):
         raise InvalidInput(
             f"there is no Python {quote(python)}", "Check --python and TORCH_PYTHON."

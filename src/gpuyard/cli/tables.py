@@ -22,7 +22,7 @@ _UNLIMITED_COLUMNS = 1 << 16
 
 
 def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> None:
-    """Columns stand two spaces apart, or one where that makes the table fit."""
+    """Print a table with columns two spaces apart, or one where that makes it fit."""
     table = Table(*headers or (), box=None, pad_edge=False, show_header=headers is not None)
     for row in rows:
         table.add_row(*(Text(printable(cell), style=_STYLES.get(cell, "")) for cell in row))

@@ -53,7 +53,7 @@ def _usage(usage: GrantUsage) -> str:
 
 
 def _duration(status: Status) -> str:
-    """Time spent running, or so far waiting."""
+    """Format the time spent running, or so far waiting."""
     end = status.ended_at or datetime.now(UTC)
     seconds = max(int((end - (status.started_at or status.submitted_at)).total_seconds()), 0)
     for unit_seconds, unit, smaller_seconds, smaller in (
@@ -68,7 +68,7 @@ def _duration(status: Status) -> str:
 
 
 def _first_sentence(message: str) -> str:
-    """A row has room for the cause. `get` shows the remedy too."""
+    """Cut a message to its cause, which fits in a row. `get` shows the remedy too."""
     return re.split(r"\. (?=[A-Z])", message)[0]
 
 

@@ -19,7 +19,7 @@ Mode = Literal["shared", "whole", "dra"]
 
 
 class NodeTerms(Struct, frozen=True, kw_only=True):
-    """None leaves a field as the cluster has it."""
+    """The settings that can differ from node to node. None leaves a field as the cluster has it."""
 
     mode: Mode | None = None
     split_count: int | None = None
@@ -37,7 +37,7 @@ class NodeTerms(Struct, frozen=True, kw_only=True):
 
 
 class Defaults(Struct, frozen=True, kw_only=True):
-    """For what an NVIDIA container leaves out. A memory of 0 is all of it."""
+    """The amounts for an NVIDIA container that leaves them out. A memory of 0 is all of it."""
 
     count: int = 1
     memory_mib: int = 0
@@ -106,7 +106,7 @@ class Config(Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def vendor_of(self) -> dict[str, str]:
-        """By the resource that the kubelet counts."""
+        """Each vendor's name, by the resource that the kubelet counts."""
         return {row.resources.count: name for name, row in self.rows.items()}
 
     def for_node(self, name: str) -> "Config":

@@ -93,7 +93,7 @@ def as_mib(value: int) -> int:
 
 
 def amounts_of(place: str, container: Container, vendor: Vendor, config: Config) -> Amounts | None:
-    """None if it asks for nothing of this vendor. Memory and compute of 0 are as good as unset."""
+    """Read what a container asks of a vendor, or None. Memory and compute of 0 count as unset."""
     names, given = vendor.resources, container.resources
     if {*given.limits, *given.requests}.isdisjoint((*names.names(), KATALYST_MEMORY)):
         return None
@@ -189,7 +189,7 @@ def caps_compute(container: Container) -> bool:
 
 
 def priority_of(place: str, container: Container) -> int:
-    """HAMi's smaller one wins and is 1 by default. Ours is the other way round, and 0."""
+    """Convert HAMi's priority, where less wins and 1 is usual, to ours: more wins, 0 is usual."""
     given = _number(place, container, PRIORITY, 1000)
     return 0 if given is None else 1 - given
 
@@ -239,7 +239,7 @@ def _narrowed(request: Request, vendor: Vendor, annotations: Mapping[str, str]) 
 
 
 def requests_of(pod: Pod, config: Config) -> Iterator[Request]:
-    """By its resources and its mode alone."""
+    """Yield a pod's requests, by its resources and its mode alone."""
     roles, modes = pod.device_roles(), modes_of(pod.metadata.annotations).intersection(MODES)
     for place, container, _ in pod.members():
         priority_of(place, container)
@@ -249,7 +249,7 @@ def requests_of(pod: Pod, config: Config) -> Iterator[Request]:
 
 
 def _booked(pod: Pod, requests: list[Request]) -> list[Request]:
-    """Of a pool's containers, only the first books anything."""
+    """Return the requests that book anything. Of a pool's containers, only the first does."""
     if not (pool := pool_of(pod.metadata.annotations)):
         return requests
     owner, *others = pool
@@ -266,7 +266,7 @@ def _booked(pod: Pod, requests: list[Request]) -> list[Request]:
 
 
 def wish_of(pod: Pod, config: Config) -> Wish:
-    """Raises with the field's name if the pod cannot mean anything."""
+    """Read all that a pod asks for. A pod that cannot mean anything raises, naming the field."""
     annotations = pod.metadata.annotations
     requests = [
         _narrowed(each, VENDORS[each.vendor or ""], annotations)

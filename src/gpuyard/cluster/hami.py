@@ -53,13 +53,16 @@ class _Registered(Struct):
 
 
 def device_id_of(name: str) -> str:
-    """AMD SMI's UUID holds the serial number from which a card's id is made."""
+    """Turn HAMi's name for a device into its id.
+
+    AMD SMI's UUID holds the serial number from which a card's id is made.
+    """
     match = re.fullmatch(_SMI_UUID, name.lower())
     return f"GPU-{''.join(match.groups())}" if match else name
 
 
 def placed_on(pod: Pod) -> tuple[Placed, ...]:
-    """Entries that cannot be read are left out."""
+    """Read HAMi's placements from a pod. Entries that cannot be read are left out."""
     annotations = pod.metadata.annotations
     if not any(key in annotations for key in PLACED):
         return ()
@@ -85,7 +88,7 @@ def placed_on(pod: Pod) -> tuple[Placed, ...]:
 
 
 def addresses_of(node_annotations: Mapping[str, str]) -> dict[str, str]:
-    """The PCI address of each AMD card, by HAMi's id for it."""
+    """Return the PCI address of each AMD card, by HAMi's id for it."""
     with suppress(msgspec.DecodeError, RecursionError):
         text = node_annotations.get(AMD_REGISTER, "[]")
         return {
@@ -98,7 +101,7 @@ def addresses_of(node_annotations: Mapping[str, str]) -> dict[str, str]:
 def _find(
     placed: Placed, inventory: Inventory, addresses: Mapping[str, str]
 ) -> tuple[Device, Device] | None:
-    """The device and its card."""
+    """Find the device that HAMi names, and its card."""
     wanted, index = device_id_of(placed.device), re.search(r"AMDGPU-(\d{1,4})$", placed.device)
     for card in (card for card in inventory.devices if card.vendor == placed.vendor):
         for device in (each for each in (card, *card.partitions) if each.id == wanted):

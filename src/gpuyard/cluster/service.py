@@ -9,7 +9,7 @@ log = logging.getLogger("gpuyard")
 
 
 def in_background(work: Callable[..., object], *arguments: object) -> None:
-    """If it fails the program ends, and is started again, rather than go on half blind."""
+    """Run `work` on a thread. If it fails the program ends, rather than go on half blind."""
 
     def run() -> None:
         try:

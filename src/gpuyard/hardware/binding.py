@@ -17,7 +17,7 @@ Step = Callable[[Device], Device]
 
 
 class CallFailed(DriverError):
-    """`status` is None for a function that the library lacks."""
+    """A failed call into a library. `status` is None for a function that the library lacks."""
 
     def __init__(self, message: str, status: int | None) -> None:
         super().__init__(message)
@@ -53,7 +53,7 @@ class Binding:
         return hasattr(self._library, self._prefix + function)
 
     def result(self, function: str, *arguments: object, returns: Any = ctypes.c_int) -> Any:
-        """For the few that give a value in place of a status."""
+        """Call one of the few functions that return a value in place of a status."""
         name = self._prefix + function
         self.probe.begin(name)
         if not self.exports(function):
@@ -79,7 +79,7 @@ class Binding:
         return self.last_failure is None
 
     def require(self, kind: type[Output], function: str, *arguments: object) -> Output:
-        """What it writes to its last argument."""
+        """Call a function, and return what it writes to its last argument. A failure raises."""
         self.call(function, *arguments, ctypes.byref(output := kind()))
         return output
 
@@ -89,7 +89,10 @@ class Binding:
     def get_vital(
         self, kind: type[Output], function: str, *arguments: object, unsupported: int
     ) -> Output | None:
-        """For drivers with no status for a lost card: one that every working card answers."""
+        """Make a query that every working card answers, and raise if it fails.
+
+        This finds a lost card where the driver has no status for one.
+        """
         output = self.get(kind, function, *arguments)
         if self.last_failure and self.last_failure.status not in (None, unsupported):
             raise self.last_failure
@@ -100,14 +103,14 @@ class Binding:
         return None if output is None else int(output.value)
 
     def text(self, function: str, *arguments: object, size: int) -> str | None:
-        """From one whose last arguments are a buffer and its size."""
+        """Return the text from a function whose last arguments are a buffer and its size."""
         buffer = ctypes.create_string_buffer(size)
         is_filled = self.ask(function, *arguments, buffer, ctypes.c_size_t(size))
         return decode(buffer.raw) if is_filled else None
 
 
 def decode(field: bytes) -> str | None:
-    """Up to its NUL, or to its end if it has none."""
+    """Decode a C string up to its NUL, or to its end if it has none."""
     return field.partition(b"\0")[0].decode(errors="replace").strip() or None
 
 
@@ -123,7 +126,10 @@ def blank_card(probe: Probe, index: int) -> Device:
 
 
 def read_card(card: Device, steps: Iterable[Step]) -> Device:
-    """A step that fails costs this card alone, which keeps what the steps before it found."""
+    """Apply each step to the card.
+
+    One that fails makes it unhealthy, with what was found so far.
+    """
     try:
         for step in steps:
             card = step(card)
@@ -133,7 +139,7 @@ def read_card(card: Device, steps: Iterable[Step]) -> Device:
 
 
 def with_place_on_bus(probe: Probe, card: Device) -> Device:
-    """The NUMA node and CPUs, from sysfs, where the library has not given them."""
+    """Add the NUMA node and CPUs from sysfs, where the library has not given them."""
     if card.pci_address is None:
         return card
     folder = pci.device_folder(probe.root, card.pci_address)
@@ -145,7 +151,7 @@ def with_place_on_bus(probe: Probe, card: Device) -> Device:
 
 
 def with_ecc_verdict(card: Device, uncorrected_errors: int | None) -> Device:
-    """The last step for a card that has shown no other fault."""
+    """Set a card's health by its ECC errors. It is the last step, if no other found a fault."""
     card = replace(card, reading=replace(card.reading, uncorrected_ecc_errors=uncorrected_errors))
     if uncorrected_errors:
         reason = f"{uncorrected_errors} uncorrected ECC errors"
@@ -160,7 +166,7 @@ def scaled(value: int | None, divisor: int) -> float | None:
 
 
 def set_bits(words: Iterable[int], word_bits: int = 64) -> list[int]:
-    """The numbers in an affinity mask."""
+    """List the numbers whose bits are set in an affinity mask."""
     return [
         at * word_bits + bit
         for at, word in enumerate(words)

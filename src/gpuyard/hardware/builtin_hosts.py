@@ -100,7 +100,7 @@ def _stable_bits(*parts: object) -> int:
 
 
 def _cards(models: Sequence[Device]) -> list[Device]:
-    """The first half on NUMA node 0, the rest on node 1."""
+    """Make a card of each model: the first half on NUMA node 0, and the rest on node 1."""
     cards: list[Device] = []
     for position, model in enumerate(models):
         index = sum(card.vendor == model.vendor for card in cards)
@@ -137,7 +137,10 @@ def _host(
     cards_per_switch: int = 1,
     nics: bool = False,
 ) -> Inventory:
-    """`linked` lists the pairs on the fabric, by default all. Each card's NIC shares its switch."""
+    """Build a host in which each card's NIC shares its switch.
+
+    `linked` lists the pairs on the fabric, by default all.
+    """
 
     def pcie(a: int, b: int) -> PciePath:
         if a // cards_per_switch == b // cards_per_switch:

@@ -1,4 +1,4 @@
-"""Asks every vendor's detector, so that one that fails or hangs costs that vendor alone."""
+"""Detection of every vendor's devices. A detector that fails or hangs costs that vendor alone."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ from gpuyard.system.sysfs import read_int
 
 
 class _Run(threading.Thread):
-    """A call into a driver cannot be interrupted, so it gets a thread that can be abandoned."""
+    """A detector's thread, which can be abandoned since a driver call cannot be interrupted."""
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(name=f"gpuyard-detect-{probe.vendor.name}", daemon=True)
@@ -42,7 +42,7 @@ _asked: set[str] = set()
 
 
 def _has_ended(run: _Run, timeout_seconds: float) -> bool:
-    """Waits for as long as no step of it is overdue."""
+    """Wait for a detector while none of its steps is overdue, and return whether it ended."""
     while run.is_alive():
         left_seconds = run.probe.step_began_seconds + timeout_seconds - monotonic()
         if left_seconds <= 0:
@@ -91,7 +91,7 @@ def _detect_vendor(probe: Probe, finder: Finder, timeout_seconds: float) -> Dete
 
 
 def end_forkservers() -> None:
-    """For a caller that looks no more, or that must have no children but those it knows."""
+    """End the detectors' fork servers, for a caller that is done or must know all its children."""
     if forkserver := sys.modules.get("gpuyard.hardware.forkserver"):
         forkserver.end_all()
 
@@ -99,7 +99,10 @@ def end_forkservers() -> None:
 def _without_imitations(
     results: Mapping[str, Detection], vendors: Mapping[str, Vendor], root: str
 ) -> Iterator[tuple[str, Detection]]:
-    """A vendor's software may have a library of another's name, which lists the same cards."""
+    """Drop the cards that a vendor's library lists though the PCI bus says they are another's.
+
+    A vendor's software may have a library of another's name, which lists the same cards.
+    """
     listed = Counter(x for r in results.values() for x in {card.pci_address for card in r.devices})
     makers = {
         address: read_int(f"{pci.device_folder(root, address)}/vendor", 16)
@@ -118,7 +121,7 @@ def _without_imitations(
 def _states(
     results: Mapping[str, Detection], vendors: Mapping[str, Vendor], root: str
 ) -> Iterator[VendorState]:
-    """The bus tells a host without such cards from one whose driver fails them."""
+    """Yield each vendor's state. One with cards on the PCI bus is broken, never absent."""
     missing = [vendors[name] for name, result in results.items() if result.state != "found"]
     bus = pci.addresses_by_vendor(root, [vendor.pci_vendor_id for vendor in missing])
     for name, result in results.items():
@@ -131,7 +134,7 @@ def _states(
 
 
 def read_host(settings: Settings, *, links: bool = True, slow_readings: bool = True) -> Inventory:
-    """The simulated host that the settings name, or else the real one."""
+    """Read the simulated host that the settings name, or else the real one."""
     if settings.simulate:
         from gpuyard.hardware.simulated_instances import read_simulated
 
@@ -160,7 +163,7 @@ def read_host(settings: Settings, *, links: bool = True, slow_readings: bool = T
 def detect(
     *, simulate: PathArgument | None = None, sysroot: PathArgument | None = None
 ) -> Inventory:
-    """Every vendor's state, every device with a fresh reading, and how they are connected.
+    """Return every vendor's state, every device with a fresh reading, and how they are connected.
 
     A driver's failure is part of the result and is never raised.
     """

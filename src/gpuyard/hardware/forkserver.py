@@ -1,4 +1,4 @@
-"""Spares a caller that looks again and again a new interpreter for each look.
+"""A fork server for each vendor, so that repeated detection starts no new interpreter.
 
 A standby is a child that takes one vendor's looks as `apart` does, each in a fork of itself. It
 never loads the library, so it holds no device open, and a new driver is met by the next look.
@@ -98,7 +98,7 @@ _waiting: dict[str, _Standby] = {}
 
 
 def detect_again(probe: Probe, folders: Sequence[str], timeout_seconds: float) -> Detection:
-    """As `detect_apart`, which also takes the look that a standby fails to."""
+    """Detect through the vendor's fork server, or in a new process if that server fails."""
     name = probe.vendor.name
     subprocess_probe.refuse_if_hung(name)
     env = subprocess_probe.environment(probe, folders)

@@ -1,4 +1,4 @@
-"""Finds a vendor's library without loading it, so that a vendor that is absent costs nothing."""
+"""The search for a vendor's library. It loads nothing, so an absent vendor costs nothing."""
 
 import os
 import re
@@ -38,13 +38,16 @@ def real_path(root: str, path: str) -> str:
 
 
 class Finder:
-    """For one look. A `root` is searched too, since a pod has the host's libraries there."""
+    """A library search for one detection.
+
+    It covers `root`, where a pod has the host's libraries.
+    """
 
     def __init__(self, root: str) -> None:
         self._root = root
 
     def find(self, library: Library) -> str | None:
-        """A name that the loader knows, or else a full path."""
+        """Return a name that the loader knows, or else a full path."""
         folders = self._usual(library.folders)
         if not library.skips_loader_path:
             if known := next(filter(self._is_on_loader_path, library.names), None):
@@ -103,7 +106,7 @@ def _read_loader_cache(root: str) -> bytes:
 
 
 def _expanded(folder: str) -> str:
-    """Empty if it starts with a variable that is not set."""
+    """Expand a leading variable in a folder's path. Empty if that variable is not set."""
     if not folder.startswith("$"):
         return folder
     name, slash, rest = folder[1:].partition("/")

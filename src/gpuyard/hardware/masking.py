@@ -1,4 +1,4 @@
-"""A host without what identifies it or its users, on which work is placed as before."""
+"""The masking of what identifies a host or its users. Work is placed on the result as before."""
 
 import ipaddress
 import os
@@ -62,7 +62,10 @@ def _user_names(uids: set[int]) -> Iterator[str]:
 
 
 class Masks:
-    """Stand-ins are counted and not hashed, so that no guess at an original can be confirmed."""
+    """The stand-ins for identifying values.
+
+    They are counted and not hashed, so that no guess at an original can be confirmed.
+    """
 
     def __init__(self, inventory: Inventory) -> None:
         self._numbers: dict[str, dict[object, int]] = {}
@@ -114,7 +117,10 @@ class Masks:
         return f"{kind}-{self._number(kind, original)}"
 
     def _unique(self, original: str) -> str:
-        """In the original's shape, since the limiter and the runtimes read a UUID's digits."""
+        """Return a stand-in id in the original's shape.
+
+        The limiter and the runtimes read a UUID's digits.
+        """
         head = f"feed{self._number('id', original):04x}"
         if not re.fullmatch(r"[\da-fA-F]{8}[\da-fA-F.-]*", original):
             return head
@@ -126,7 +132,7 @@ class Masks:
         return f"{_NETWORKS[parsed.version] + self._number('address', parsed)}{slash}{length}"
 
     def _over(self, value: Any, field: str = "") -> Any:
-        """A field that is not known here is taken for free text."""
+        """Mask a field's value. A field that is not known here is taken for free text."""
         if field == "processes" and value:
             return list(map(self._process, value))
         if field == "pcie_roots":
@@ -188,7 +194,7 @@ class Masks:
 
 
 def _any_of(words: list[str]) -> str:
-    """The longest first. A short one counts only as a whole word."""
+    """Return a pattern for any of the words, longest first. A short one must be a whole word."""
     patterns = (
         re.escape(word) if len(word) >= 8 else rf"(?<![a-z\d]){re.escape(word)}(?![a-z\d])"
         for word in sorted(words, key=len, reverse=True)

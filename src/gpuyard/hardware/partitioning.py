@@ -16,24 +16,27 @@ _CAPABILITY_NODE = "/dev/nvidia-caps/nvidia-cap"
 
 
 class NotMade(GpuyardError):
-    """The driver has refused, so whatever is in that place now is someone else's."""
+    """The driver's refusal to make an instance. Whatever is in that place is someone else's."""
 
 
 class Maker(Protocol):
-    """Its callers take turns. Each step raises a `GpuyardError` with the driver's reason."""
+    """A maker and destroyer of partitions.
+
+    Its callers take turns. Each step raises a `GpuyardError` with the driver's reason.
+    """
 
     def make_instance(self, card_id: str, place: Place) -> int:
-        """Gives the GPU instance's id. It is no device yet."""
+        """Make a GPU instance, and return its id. It is no device yet."""
 
     def fill_instance(self, card_id: str, gpu_instance_id: int) -> None:
         """Make one partition that has all of it."""
 
     def destroy_instance(self, card_id: str, gpu_instance_id: int) -> None:
-        """With its partitions. It fails while a program uses one."""
+        """Destroy a GPU instance and its partitions. It fails while a program uses one."""
 
 
 def may_partition(settings: Settings, uid: int) -> bool:
-    """The driver lets root, and whoever can read the node of its mig/config capability."""
+    """Whether the user is root, or can read the node of the driver's mig/config capability."""
     if uid == 0 or settings.simulate:
         return True
     root = (settings.sysroot or "").rstrip("/")

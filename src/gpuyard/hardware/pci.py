@@ -12,7 +12,7 @@ def device_folder(root: str, address: str) -> str:
 
 
 def addresses_by_vendor(root: str, vendor_ids: Collection[int]) -> dict[int | None, list[str]]:
-    """Those of other vendors may be left out."""
+    """Return PCI addresses by vendor id. Those of other vendors may be left out."""
     found: dict[int | None, list[str]] = {}
     for address in _candidates(root, vendor_ids):
         vendor_id = read_int(f"{device_folder(root, address)}/vendor", 16)
@@ -21,7 +21,10 @@ def addresses_by_vendor(root: str, vendor_ids: Collection[int]) -> dict[int | No
 
 
 def _candidates(root: str, vendor_ids: Collection[int]) -> list[str]:
-    """A server has hundreds of functions. This one file lists them all, though without domains."""
+    """List the addresses that may be these vendors'.
+
+    A server has hundreds of functions. One file in procfs lists them all, though without domains.
+    """
     folder, wanted = f"{root}/sys/bus/pci/devices", {f"{each:04x}" for each in vendor_ids}
     lines = (read_text(f"{root}/proc/bus/pci/devices") or "").splitlines()
     if not lines:
@@ -41,7 +44,7 @@ def numa_node(folder: str) -> int | None:
 
 
 def ancestry(root: str, address: str | None) -> tuple[str, ...]:
-    """The host bridge, each bridge below it, then the device. Empty if sysfs lacks it."""
+    """Return the host bridge, each bridge below it, then the device. Empty if sysfs lacks it."""
     if address is None:
         return ()
     parts = os.path.realpath(device_folder(root, address)).removeprefix(root).split("/")

@@ -17,7 +17,7 @@ SEE_KERNEL_LOG = "look for driver errors in the kernel log"
 
 
 class DriverError(Exception):
-    """Its text is the reason why a vendor is broken, or a card unhealthy."""
+    """A driver's failure. Its text is the reason why a vendor is broken, or a card unhealthy."""
 
 
 class Detection(Struct, frozen=True):
@@ -64,7 +64,7 @@ class Probe:
         )
 
     def system_memory(self) -> tuple[int | None, int | None]:
-        """Total and used bytes of RAM."""
+        """Return the total and used bytes of RAM."""
         kib = read_table(f"{self.root}/proc/meminfo")
         total, available = kib.get("MemTotal"), kib.get("MemAvailable")
         if total is None:

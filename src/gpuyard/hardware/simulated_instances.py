@@ -84,7 +84,7 @@ class SimulatedMaker:
         self._settings = settings
 
     def _card(self, card_id: str) -> tuple[Device, int]:
-        """As it is now, and the first index of its partitions."""
+        """Return the card as it is now, and the first index of its partitions."""
         bare = load_simulated(self._settings.simulate or "")
         for card in (card for card in bare.devices if card.id == card_id and card.layout):
             return _with_own(bare, card, _read(self._settings)), _first_index(bare, card)

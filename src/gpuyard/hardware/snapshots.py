@@ -50,7 +50,7 @@ def snapshot_document(inventory: Inventory) -> dict[str, object]:
 
 
 def resolve_simulated(name_or_path: str) -> str:
-    """A built-in host's name, or the real path of a snapshot."""
+    """Return a built-in host's name, or the real path of a snapshot."""
     if name_or_path in BUILTIN_HOSTS:
         return name_or_path
     if not os.path.exists(name_or_path):
@@ -62,7 +62,7 @@ def resolve_simulated(name_or_path: str) -> str:
 
 
 def simulated_folder(settings: Settings) -> str:
-    """It keeps each simulated host's state apart."""
+    """Return the folder that keeps this simulated host's state apart from the others'."""
     resolved = resolve_simulated(settings.simulate or "")
     key = resolved if resolved in BUILTIN_HOSTS else f"file-{zlib.crc32(os.fsencode(resolved)):08x}"
     return f"{settings.state_root()}/simulated/{key}"

@@ -1,4 +1,4 @@
-"""Runs a detector in a process of its own, whose crash or hang costs that vendor alone.
+"""Detection in a process of its own, whose crash or hang costs that vendor alone.
 
 No two vendors' libraries ever meet either, though some have the same symbols and file names. The
 child writes a line for each step that it begins, and then its result as a line of JSON.
@@ -62,7 +62,7 @@ def has_stuck_child() -> bool:
 
 
 def detect_apart(probe: Probe, folders: Sequence[str], timeout_seconds: float) -> Detection:
-    """`folders` join the loader's path, for what the library needs."""
+    """Run a detector in a child process. `folders` join the loader's path for its library."""
     refuse_if_hung(name := probe.vendor.name)
     try:
         pid, answer_fd = _start(probe, folders, timeout_seconds)
@@ -103,7 +103,10 @@ def _start(probe: Probe, folders: Sequence[str], timeout_seconds: float) -> tupl
 
 
 def can_fork(folders: Sequence[str]) -> bool:
-    """Far quicker than a new interpreter, but it keeps the loader's path and needs one thread."""
+    """Whether the child can be forked.
+
+    That is far quicker than a new interpreter, but it keeps the loader's path and needs one thread.
+    """
     with suppress(OSError):
         return not folders and len(os.listdir("/proc/self/task")) == 1
     return False
@@ -122,7 +125,7 @@ def task_for(probe: Probe, timeout_seconds: float) -> bytes:
 
 
 def probe_of(text: str | bytes) -> tuple[Probe, float]:
-    """With its timeout."""
+    """Decode a probe and its timeout."""
     task = msgspec.json.decode(text, type=_Task)
     root = os.fsdecode(task.root)
     probe = Probe(task.vendor, root, links=task.links, slow_readings=task.slow_readings)
@@ -145,7 +148,10 @@ def _spawn(probe: Probe, folders: Sequence[str], writer: int, timeout_seconds: f
 
 
 def follow(probe: Probe, fd: int, timeout_seconds: float) -> bytes | None:
-    """The result's line. Empty if the child ends without one, and None if it hangs."""
+    """Read the child's steps, and return its result's line.
+
+    That is empty if the child ends without one, and None if it hangs.
+    """
     poller, pending, patience_seconds = select.poll(), b"", timeout_seconds + START_SECONDS
     poller.register(fd, select.POLLIN)
     while poller.poll(min(patience_seconds, 86400) * 1000):
@@ -161,7 +167,7 @@ def follow(probe: Probe, fd: int, timeout_seconds: float) -> bytes | None:
 
 
 def _end_of(pid: int) -> int | None:
-    """Its exit code, or None while it lives."""
+    """Return the child's exit code, or None while it lives."""
     try:
         ended, status = os.waitpid(pid, os.WNOHANG)
     except ChildProcessError:  # The caller's own SIGCHLD handling has taken it.
@@ -196,7 +202,7 @@ def _answer(probe: Probe, fd: int, timeout_seconds: float) -> NoReturn:
 
 
 def _let_go(answer_fd: int) -> None:
-    """Of the caller's terminal, handlers and files: a held lock would keep a booking alive."""
+    """Drop the caller's terminal, handlers and files. A held lock would keep a booking alive."""
     signal.set_wakeup_fd(-1)
     fatal = {signal.SIGALRM, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE}
     for number in fatal:

@@ -1,4 +1,4 @@
-"""Completes what the drivers know of links with NUMA nodes, NICs and the PCI tree."""
+"""A host's topology: the drivers' links, completed with NUMA nodes, NICs and the PCI tree."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What no device can be. Garbage from a driver is blanked, and the device says so."""
+"""Sanity checks on a driver's figures. An impossible one is blanked, and the device says so."""
 
 import re
 from collections.abc import Iterable

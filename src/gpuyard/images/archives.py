@@ -61,7 +61,7 @@ class _Config(Struct):
 
 
 def file_name(name: Reference, platform: str) -> str:
-    """No two names share one, and it is legal on the file systems of portable drives."""
+    """Return an image's own file name, which is legal on the file systems of portable drives."""
     return f"{name}@{platform}.tar".translate(str.maketrans("/:", "+="))
 
 
@@ -117,7 +117,7 @@ def _named(archive: tarfile.TarFile) -> Iterator[tuple[str, str, _Config]]:
 
 @contextmanager
 def writing(path: str) -> Iterator[str]:
-    """A hidden folder, whose `PARTIAL_FILE` becomes `path` if all goes well."""
+    """Yield a hidden folder, whose `PARTIAL_FILE` becomes `path` if all goes well."""
     parent, name = os.path.split(os.path.abspath(path))
     folder = f"{parent}/.{name}.partial"
     os.makedirs(folder, exist_ok=True)

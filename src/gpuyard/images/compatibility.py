@@ -38,7 +38,7 @@ _GENERIC_TARGETS = {
 
 
 class Doubt(Struct, frozen=True):
-    """`problem` follows the image's name. Unless it is certain, the image may well run."""
+    """A reason why an image may not run on a card. `problem` follows the image's name."""
 
     problem: str
     remedy: str
@@ -46,13 +46,16 @@ class Doubt(Struct, frozen=True):
 
 
 def doubts(env: Mapping[str, str], card: Device) -> list[Doubt]:
-    """`env` is the image's, under the container's own. What cannot be read raises no doubt."""
+    """List why an image may not run on a card.
+
+    `env` is the image's, under the container's own. What cannot be read raises no doubt.
+    """
     checks = (_cuda, _capability) if card.vendor == "nvidia" else (_gfx,)
     return [doubt for check in checks if (doubt := check(env, card))]
 
 
 def _holds(condition: str, card: Device) -> bool:
-    """One term of NVIDIA_REQUIRE_CUDA. A term about what we do not know is taken to hold."""
+    """Whether one term of NVIDIA_REQUIRE_CUDA holds. One about an unknown fact does."""
     if not (match := re.fullmatch(r"(\w+)([<>!]?=|[<>])(.+)", condition.lower())):
         return True
     name, comparison, wanted = match.groups()
@@ -98,7 +101,10 @@ def _cuda(env: Mapping[str, str], card: Device) -> Doubt | None:
 
 
 def _capability(env: Mapping[str, str], card: Device) -> Doubt | None:
-    """Never certain: the list is for what the image compiled itself, and not for its wheels."""
+    """Doubt an image that lacks kernels for the card.
+
+    That is never certain: the list is for what the image compiled itself, and not for its wheels.
+    """
     listed, ours = env.get("TORCH_CUDA_ARCH_LIST", ""), numbers(card.compute_capability)
     words = re.findall(r"[^\s;,\"']+", listed)
     for word in words:

@@ -36,13 +36,16 @@ class Reference(Struct, frozen=True, kw_only=True):
 
     @property
     def pinned(self) -> str:
-        """skopeo takes a tag or a digest, but not both."""
+        """The name with its digest or else its tag, since skopeo does not take both."""
         return f"{self._place}@{self.digest}" if self.digest else str(self)
 
     def moved(
         self, registry: str | None, namespace: str | None, default: str | None
     ) -> "Reference":
-        """`registry` replaces its own, and `default` is for a name that has none."""
+        """Return it under another registry or namespace.
+
+        `default` is for a name with no registry.
+        """
         name = self.repository.rpartition("/")[2]
         return replace(
             self,

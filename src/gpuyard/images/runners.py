@@ -52,7 +52,7 @@ class Tag(Struct, frozen=True):
 
     @property
     def is_open(self) -> bool:
-        """No image has this very tag."""
+        """Whether the tag leaves the backend or its version open, so that no image has it."""
         return self.backend == ANY_BACKEND or self.version == "X.Y"
 
 

@@ -37,7 +37,7 @@ _LASTING = {
 
 
 class Failed(GpuyardError):
-    """It has a remedy only if trying again would not help."""
+    """A failed copy. It has a remedy only if trying again would not help."""
 
 
 class Login(Struct, frozen=True):
@@ -82,7 +82,7 @@ def copy(
     *,
     folder: str | None = None,
 ) -> Steps:
-    """`folder` is where it runs and keeps its temporary files."""
+    """Copy an image. `folder` is where skopeo runs and keeps its temporary files."""
     with ExitStack() as stack:
 
         def in_memory() -> IO[bytes]:
@@ -135,7 +135,7 @@ def _auth_file(host: str, login: Login) -> bytes:
 
 
 def _progress(printed: str, pid: int) -> str:
-    """skopeo counts bytes only for a terminal, but the kernel always does."""
+    """Describe a copy's progress. Bytes come from the kernel: skopeo counts only on a terminal."""
     if not (layers := len(set(re.findall(r"Copying blob (\S+)", printed)))):
         return "waiting for its manifest"
     read = re.search(r"rchar: (\d+)", read_text(f"/proc/{pid}/io") or "")

@@ -53,7 +53,7 @@ def is_for(found: str, platform: str) -> bool:
 
 
 def load(stored: archives.Stored, name: Reference, destination: End | str) -> Transfer:
-    """Into a registry, or into the engine at an address."""
+    """Make the transfer of a stored image into a registry, or into the engine at an address."""
 
     def attempt(tell: Tell) -> Steps:
         # skopeo cannot be given a path that holds a colon.
@@ -99,7 +99,7 @@ def run(
     tell: Callable[[str, str], None],
     on_done: Callable[[Transfer], None],
 ) -> None:
-    """One that fails does not stop the others. `tell` takes a message and a remedy."""
+    """Run the transfers. One that fails spares the others. `tell` takes a message and a remedy."""
     skopeo.program()
     waiting = deque(enumerate(transfers, 1))
     active: dict[Steps, tuple[Transfer, str]] = {}

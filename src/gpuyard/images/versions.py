@@ -6,7 +6,7 @@ Version = tuple[int, ...]
 
 
 def numbers(text: str | None, count: int = 2) -> Version | None:
-    """The first `count` numbers, with zeros for those that are left out."""
+    """Return the first `count` numbers, with zeros for those that are left out."""
     if not (match := re.search(r"\d{1,9}(\.\d{1,9})*", text or "", re.ASCII)):
         return None
     return (*map(int, match[0].split(".")), *[0] * count)[:count]

@@ -6,13 +6,16 @@ from gpuyard.model.errors import InvalidInput
 
 
 class Node(Struct, frozen=True):
-    """The schema, not the parser, decides what `no`, `1.10` and `22:22` mean."""
+    """A parsed value and its line.
+
+    The schema, not the parser, decides what `no`, `1.10` and `22:22` mean.
+    """
 
     value: "str | list[Node] | dict[str, Node] | None"
     line: int | None = None
 
     def line_of(self, field: str) -> int | None:
-        """The line of a field such as `containers[0].gpus`, or of its nearest known parent."""
+        """Return the line of a field such as `containers[0].gpus`, or of its nearest parent."""
         node = self
         for step in field.replace("[", ".").replace("]", "").split("."):
             if isinstance(node.value, dict) and step in node.value:

@@ -90,7 +90,7 @@ def is_administrator(uid: int, state_root: str) -> bool:
 
 
 def read_rules(state_root: str) -> Rules | None:
-    """None if there are none. A file that cannot be trusted or read is an error."""
+    """Read the rules, if there are any. A file that cannot be trusted or read is an error."""
     path = f"{state_root}/{RULES_FILE}"
     if not os.path.lexists(path):
         return None

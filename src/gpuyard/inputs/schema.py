@@ -1,4 +1,4 @@
-"""Nodes into typed structs, with the line, the field and a suggestion for whatever is wrong."""
+"""The conversion of nodes into typed structs. Each mistake gets its line, field and a remedy."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping

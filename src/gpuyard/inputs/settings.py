@@ -19,7 +19,7 @@ DeviceVariables = Literal["numbers", "uuids", "hip"]
 
 
 class ShareTerms(Struct, frozen=True, kw_only=True):
-    """Kept with a workload, since whatever starts or watches it may have other settings."""
+    """The settings that are stored with a workload, since its helpers may have other ones."""
 
     # None leaves it to the limiter's estimate.
     context_bytes: int | None = None
@@ -115,14 +115,14 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 
 def private_folder() -> str:
-    """The state folder of a user who has neither named one nor run `setup`."""
+    """Return the state folder of a user who has neither named one nor run `setup`."""
     # Per host, since a home folder is often mounted on several.
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.path.abspath(f"{state}/gpuyard/{os.uname().nodename}")
 
 
 def load_settings(config: PathArgument | None = None, **flags: PathArgument | None) -> Settings:
-    """`flags` are the path-like settings that a command line or a constructor takes."""
+    """Read the settings. `flags` are the path-like ones of a command line or a constructor."""
     values: dict[str, Any] = {}
     for path in _files(config):
         values |= _from_file(path)

@@ -13,7 +13,7 @@ TOO_DEEP = f"nested more than {MOST_DEPTH} deep", "Flatten it."
 
 
 def read_file(path: str) -> str:
-    """The text of `path`, or of stdin for `-`, with Unix line ends."""
+    """Return the text of `path`, or of stdin for `-`, with Unix line ends."""
     return decode(read_bytes(path, MOST_FILE_BYTES), path)
 
 
@@ -34,7 +34,7 @@ def read_bytes(path: str, most_bytes: int) -> bytes:
 
 
 def decode(data: bytes, path: str) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark, as text with Unix line ends."""
+    """Decode UTF-8 or UTF-16, with or without a byte order mark, to text with Unix line ends."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:

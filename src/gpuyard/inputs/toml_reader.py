@@ -1,4 +1,4 @@
-"""TOML into nodes."""
+"""The parser of TOML into nodes."""
 
 import re
 import tomllib
@@ -12,7 +12,7 @@ _HEADER_OR_KEY = re.compile(rf"\s*(\[*)((?:\s*(?:{_KEY})\s*\.?)++)[=\]]")
 
 
 def parse(text: str, source: str, *, example: str) -> Node:
-    """`example` is a right line for this kind of file, which a syntax error shows."""
+    """Parse TOML into nodes. A syntax error shows `example`, a right line for this kind of file."""
     try:
         return _node(tomllib.loads(text), _key_lines(text), (), None)
     except RecursionError:
@@ -28,7 +28,7 @@ def parse(text: str, source: str, *, example: str) -> Node:
 
 
 def _key_lines(text: str) -> dict[_Path, int]:
-    """The line on which each key first appears, by its full path. tomllib keeps no positions."""
+    """Return the first line of each key, by its full path. tomllib keeps no positions."""
     lines: dict[_Path, int] = {}
     table: _Path = ()
     for number, line in enumerate(text.split("\n"), 1):

@@ -90,7 +90,7 @@ def _column_name(cell: str) -> str:
 
 
 def _rows(path: str, required: Sequence[str]) -> Iterator[_Row]:
-    """The header is whichever early row, by whichever delimiter, has most of the columns."""
+    """Yield the rows. The header is the early row that, by any delimiter, has most columns."""
     text = _text_of(path)
     tries = [
         (

@@ -1,4 +1,4 @@
-"""YAML and JSON into nodes, within limits that are checked while parsing."""
+"""The parser of YAML and JSON into nodes, within limits that are checked while parsing."""
 
 import json
 import re
@@ -59,7 +59,7 @@ def _json_as_yaml(text: str) -> str:
 
 
 class _Composer:
-    """Builds nodes from parser events, charging each alias the size and depth it expands to."""
+    """A builder of nodes from parser events. Each alias is charged its expanded size and depth."""
 
     def __init__(self, events: Iterator[Any], source: str) -> None:
         self._events = events

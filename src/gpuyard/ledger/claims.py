@@ -20,7 +20,7 @@ _MOST_ID_CHARACTERS = 56
 
 
 class ClaimClash(Exception):
-    """Two ledgers claimed one device at the same moment. Withdraw, and choose again."""
+    """A claim of one device by two ledgers at the same moment. Withdraw, and choose again."""
 
 
 def claim_key(device_id: str) -> str:
@@ -28,7 +28,7 @@ def claim_key(device_id: str) -> str:
 
 
 class Claims:
-    """Those of one host, real or simulated. A shared or named ledger neither makes nor sees any."""
+    """The claims on one host, real or simulated. A shared or named ledger makes and sees none."""
 
     def __init__(self, folder: StateFolder) -> None:
         self._is_private = folder.root == private_folder()
@@ -52,7 +52,7 @@ class Claims:
         return fds
 
     def of_others(self) -> dict[str, int]:
-        """By `claim_key`, the uid of another ledger that holds that device."""
+        """Return the uid of the other ledger that holds each device, by `claim_key`."""
         if not self._is_private:
             return {}
         table = ""

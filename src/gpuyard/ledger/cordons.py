@@ -38,7 +38,7 @@ class Cordons:
         self._folder, self._path = folder, f"{folder.path}/{_FOLDER}"
 
     def read(self) -> dict[str, Cordon]:
-        """By card id."""
+        """Return the cordons by card id."""
         found = {}
         for name in list_names(self._path):
             data = read_sealed(f"{self._path}/{name}", self._may_cordon)

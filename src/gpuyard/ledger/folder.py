@@ -17,7 +17,7 @@ _MOST_SEALED_BYTES = 4096
 
 
 class StateFolder:
-    """`root` is what the settings name; `path` is the part for this real or simulated host."""
+    """The state folder. `root` is what the settings name, and `path` is this host's part of it."""
 
     def __init__(self, settings: Settings) -> None:
         self.root = self.path = settings.state_root()
@@ -32,7 +32,10 @@ class StateFolder:
         return self._folder_mode() != 0o700
 
     def _folder_mode(self) -> int:
-        """The root's, where others may write to it. Members must be able to replace files."""
+        """Return the mode for a new folder: the root's if it is shared, without the sticky bit.
+
+        Members must be able to replace files.
+        """
         try:
             mode = stat.S_IMODE(os.stat(self.root).st_mode)
         except OSError:
@@ -54,7 +57,7 @@ class StateFolder:
         self._publish(path, self._folder_mode() & 0o666, stat.S_IFREG)
 
     def make_pipe(self, path: str) -> None:
-        """Others may write to it, but only its owner may hold its reading end."""
+        """Make a named pipe that others may write to, but only its owner may read."""
         self._publish(path, self._folder_mode() & 0o622, stat.S_IFIFO)
 
     def _publish(self, path: str, mode: int, kind: int) -> None:
@@ -90,7 +93,7 @@ class StateFolder:
 
 
 def read_sealed(path: str, is_trusted: Callable[[int], bool]) -> bytes:
-    """Empty, unless only its owner can write it and that uid is trusted."""
+    """Read a file that only a trusted owner can write. Any other reads as empty."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with suppress(OSError), open(path, "rb", opener=lambda p, _: os.open(p, flags)) as file:
         found = os.fstat(file.fileno())
@@ -100,7 +103,7 @@ def read_sealed(path: str, is_trusted: Callable[[int], bool]) -> bytes:
 
 
 def write_sealed(path: str, data: bytes) -> None:
-    """For all to read. The caller holds a lock that covers its folder."""
+    """Replace a file that all may read. The caller holds a lock that covers its folder."""
     draft = f"{os.path.dirname(path)}/.draft"
     with suppress(FileNotFoundError):
         os.unlink(draft)
@@ -111,7 +114,10 @@ def write_sealed(path: str, data: bytes) -> None:
 
 
 def _rename_unless_taken(draft: str, path: str) -> None:
-    """A rename would replace an empty folder, which another command may just have entered."""
+    """Rename a draft unless the path exists.
+
+    A plain rename would replace an empty folder, which another command may just have entered.
+    """
     parent = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(parent, fcntl.LOCK_EX)

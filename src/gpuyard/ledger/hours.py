@@ -23,7 +23,7 @@ class Hours(Struct, frozen=True, kw_only=True):
 
 
 def rows_of(entry: Entry, gpus: float, until: float) -> Iterator[Row]:
-    """That many GPUs, from when it was booked."""
+    """Yield a row for each day on which the entry held that many GPUs."""
     start = entry.granted_at or until
     while gpus and start < until:
         day = int(start // DAY_SECONDS)
@@ -33,7 +33,7 @@ def rows_of(entry: Entry, gpus: float, until: float) -> Iterator[Row]:
 
 
 def by_user(stored: Iterable[Row], bookings: Iterable[Entry], first_day: int) -> list[Hours]:
-    """The ended and the running together, the most first."""
+    """Sum each user's hours, ended and running, with the most first."""
     now, rows = time.time(), list(stored)
     seconds: dict[int, float] = defaultdict(float)
     held: dict[int, float] = defaultdict(float)

@@ -57,18 +57,18 @@ class View:
         return self.verdicts[entry.id].state == "away"
 
     def is_orphan(self, entry: Entry) -> bool:
-        """Containers that no keeper watches, of which only their engine knows more."""
+        """Whether no keeper watches an entry's containers, so only their engine knows more."""
         return bool(entry.holder.engine) and self.verdicts[entry.id].state == "unknown"
 
     def queue(self) -> list[Entry]:
-        """The waiters who can take their turn, by priority and then arrival."""
+        """List the waiters who can take their turn, by priority and then arrival."""
         waiting = (e for e in self.entries.values() if e.waiting and not self.is_away(e))
         named = {entry.identity for entry in self.entries.values() if not entry.is_placeholder}
         due = (entry for entry in waiting if not (entry.is_placeholder and entry.identity in named))
         return sorted(due, key=lambda entry: entry.rank)
 
     def waiting_lifelines(self) -> list[str]:
-        """One per waiting process, in the order of its first entry."""
+        """List one lifeline per waiting process, in the order of its first entry."""
         return list(dict.fromkeys(entry.holder.lifeline for entry in self.queue()))
 
 
@@ -170,7 +170,7 @@ class Ledger:
                 self.lifelines.wake(name)
 
     def read(self) -> View:
-        """Works on a full disk too: the dead are left out even if they cannot be deleted."""
+        """Return a view, even on a full disk: the dead are left out if they cannot be deleted."""
         with open_table(self._folder, write=False) as table:
             stored = table.read()
             view = View(stored, self.lifelines, self.claims)
@@ -189,12 +189,12 @@ class Ledger:
             return hours.by_user(table.hours(), bookings, first_day)
 
     def note_alive(self, entry_id: str) -> None:
-        """If the host goes down, its hours end here."""
+        """Note that a booking still lives. If the host goes down, its hours end here."""
         with suppress(OSError):
             os.utime(f"{self.lifelines.path}/{entry_id}{_BACKUP}", follow_symlinks=False)
 
     def keep_backup(self, entry: Entry) -> None:
-        """A copy of a booking beside its lifeline, from which a lost ledger is rebuilt."""
+        """Write a copy of a booking beside its lifeline, from which a lost ledger is rebuilt."""
         path = f"{self.lifelines.path}/{entry.id}{_BACKUP}"
         with suppress(OSError, StateError):
             self._folder.make_file(path)
@@ -202,7 +202,7 @@ class Ledger:
                 file.write(msgspec.json.encode(entry))
 
     def update_holder(self, entry: Entry, *, with_grants: bool = False) -> None:
-        """Never fails: the lifeline keeps the booking even if this cannot be written.
+        """Store a booking's holder. This never fails, since the lifeline keeps the booking anyway.
 
         The ledger's grants stand, since they may have been resized.
         """
@@ -220,7 +220,7 @@ class Ledger:
                 self.keep_backup(changed)
 
     def may_be_booked(self, entry_id: str) -> bool:
-        """Mostly without opening the ledger."""
+        """Whether the entry may still be booked. It mostly answers without opening the ledger."""
         backup = f"{self.lifelines.path}/{entry_id}{_BACKUP}"
         if os.path.exists(backup) or self.lifelines.is_held(entry_id) is not False:
             return True
@@ -230,7 +230,9 @@ class Ledger:
         return True
 
     def release(self, entry_id: str, meanwhile: Callable[[], None] = lambda: None) -> View | None:
-        """Safe to repeat. `meanwhile` is called before anyone else can book the room.
+        """Delete an entry if it is there.
+
+        `meanwhile` is called before anyone else can book the room.
 
         It is called even if the ledger cannot be written. The entry then goes with its holder.
         """
@@ -254,7 +256,10 @@ class Ledger:
 
 
 def _end_of(entry: Entry, backup: str) -> float:
-    """Now, unless it has not been seen since the host started. Pods outlast that unseen."""
+    """Return when a booking ended: now, or when it was last seen if that was before the boot.
+
+    Pods outlast a reboot unseen.
+    """
     now = time.time()
     with suppress(OSError):
         seen_at = os.lstat(backup).st_mtime

@@ -64,7 +64,7 @@ class Lifelines:
         return Lifeline(os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW))
 
     def watch(self, name: str) -> int | None:
-        """A descriptor that polls as an error once the holder is gone. None if it already is."""
+        """Return a descriptor that polls as an error once the holder is gone, or None if it is."""
         try:
             fd = os.open(f"{self.path}/{name}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         except OSError as error:
@@ -77,7 +77,7 @@ class Lifelines:
         return None
 
     def is_held(self, name: str) -> bool | None:
-        """None where we may not ask."""
+        """Whether a process holds the lifeline. None where we may not ask."""
         with suppress(PermissionError), self._opened(name) as fd:
             return fd is not None
         return None

@@ -1,4 +1,4 @@
-"""Observed state wins: only proven death releases a booking."""
+"""Whether a booking's holder is still alive. Only proven death releases a booking."""
 
 import os
 import time
@@ -21,7 +21,7 @@ _HELD = Verdict("held")
 
 
 def pod_is_gone(entry: Entry) -> bool:
-    """The kubelet removes a pod's folder once its containers have ended. Only root can look."""
+    """Whether the kubelet has removed the folders of the entry's pods. Only root can look."""
     try:
         return set(entry.pod_uids).isdisjoint(os.listdir(entry.holder.pods_folder or ""))
     except (OSError, ValueError):

@@ -43,7 +43,7 @@ class PartitionRecord(Struct, frozen=True, kw_only=True):
     device_id: str | None = None
 
     def instance_on(self, card: Device) -> Instance | None:
-        """The instance, unless it is gone or another has taken its place."""
+        """Return the instance, unless it is gone or another has taken its place."""
         is_here = card.id == self.card_id and self.boot_id == boot_id()
         for found in card.layout.instances if card.layout and is_here else ():
             if found.place == self.place and self.gpu_instance_id in (None, found.gpu_instance_id):
@@ -52,7 +52,7 @@ class PartitionRecord(Struct, frozen=True, kw_only=True):
         return None
 
     def has(self, partition: Device) -> bool:
-        """No partition is made in an instance before its id is written down."""
+        """Whether the partition is in this instance. None is made before its id is written down."""
         return (
             self.gpu_instance_id is not None
             and (partition.gpu_instance_id, partition.profile)
@@ -87,7 +87,10 @@ class PartitionRecords:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For whoever makes or destroys. It is not the ledger's lock, since drivers are slow."""
+        """Hold the lock for making and destroying.
+
+        It is not the ledger's, since drivers are slow.
+        """
         with state_errors(self._path):
             fd = os.open(self._folder.make_folder(_FOLDER), os.O_RDONLY | os.O_DIRECTORY)
             try:
@@ -104,7 +107,7 @@ class PartitionRecords:
                 os.close(fd)
 
     def shown_on(self, look: Callable[[], Inventory]) -> Inventory:
-        """That look at the host, with the cards that are handed over and what is temporary."""
+        """Read the host through `look`, and mark its handed-over cards and temporary instances."""
         # On both sides of it, for the instances that come or go meanwhile.
         before, inventory = self.read(), look()
         if not any(card.layout for card in inventory.devices):

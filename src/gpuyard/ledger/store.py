@@ -59,7 +59,7 @@ class Table:
 
 @contextmanager
 def open_table(folder: StateFolder, *, write: bool) -> Iterator[Table]:
-    """One transaction on a connection of its own, so that none crosses a fork or a thread.
+    """Open one transaction on a connection of its own, so that none crosses a fork or a thread.
 
     The journal is SQLite's default one. WAL's extra files would need disk space even to read.
     """

@@ -1,4 +1,4 @@
-"""How long workloads waited and decisions took. Their processes are gone before anyone asks."""
+"""Histograms of waits and decisions. They are stored, since their processes end before a scrape."""
 
 import os
 import struct
@@ -32,7 +32,7 @@ class Durations:
 
 class Timings:
     def __init__(self, stored: bytes = b"") -> None:
-        """A damaged file starts again from nothing, which a counter may."""
+        """Read stored figures. A damaged file starts again from nothing, as a counter may."""
         figures = _FILE.unpack(stored) if len(stored) == _FILE.size else ()
         self.decisions = Durations(DECISION_BOUNDS_SECONDS, figures[:_FIGURES])
         self.waits = Durations(WAIT_BOUNDS_SECONDS, figures[_FIGURES:])
@@ -62,7 +62,7 @@ def read(folder: StateFolder) -> Timings | None:
 
 
 def record(folder: StateFolder, decision_seconds: float, waits_seconds: Sequence[float]) -> None:
-    """Inside a transaction, which keeps other writers out. It never fails a booking."""
+    """Add timings, and never fail. Call it inside a transaction, which keeps other writers out."""
     with suppress(OSError, StateError):
         folder.make_file(_path(folder))
         with open(_open(folder, os.O_RDWR), "r+b", buffering=0) as file:

@@ -1,4 +1,4 @@
-"""`/metrics`."""
+"""The HTTP endpoint `/metrics`."""
 
 import gzip
 import socket

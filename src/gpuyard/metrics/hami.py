@@ -51,7 +51,7 @@ _HELP = "As HAMi reports it."
 
 
 class Names:
-    """Adds to a page under the `current` names, the `legacy` ones, or both."""
+    """A writer of samples under HAMi's `current` names, its `legacy` ones, or both."""
 
     def __init__(self, page: Page, generations: Collection[str]) -> None:
         self._page = page
@@ -70,7 +70,7 @@ class Names:
 
 
 def add_host(names: Names, node: str, inventory: Inventory | None, seen: "Overview | None") -> None:
-    """What HAMi's scheduler reports of a node comes from here too, since not every mode has one."""
+    """Add a host's samples, with those of HAMi's scheduler, since not every mode has one."""
     for card in inventory.devices if inventory else ():
         names.add(
             _facts(node, card),
@@ -114,7 +114,7 @@ def _facts(node: str, card: Device) -> dict[str, str]:
 
 
 def _cores(grant: Grant) -> int:
-    """To HAMi, 0 is a share with no limit on compute."""
+    """Return a grant's compute as HAMi counts it, where 0 is a share with no limit."""
     return 100 if grant.whole and grant.device_id == grant.card_id else grant.compute_percent or 0
 
 

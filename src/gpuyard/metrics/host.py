@@ -19,7 +19,7 @@ from gpuyard.system.serving import log
 
 
 class HostMetrics:
-    """It only looks. Unlike a command it revives no supervisor, and asks no engine."""
+    """The collector of a host's metrics. It revives no supervisor, and asks no engine."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ def _states(memory: Split) -> Iterator[tuple[str, int | None]]:
 
 
 def _add_bookings(page: Page, node: str, seen: Overview) -> None:
-    """Partitions have families of their own, so that a sum counts nothing twice."""
+    """Add what is booked. Partitions have their own families, so a sum counts nothing twice."""
     holders = Counter(card for x in seen.workloads for card in {g.card_id for g in x.grants})
     whole = {g.device_id for x in seen.workloads for g in at_peak(x.grants) if g.whole}
     for view in seen.devices:

@@ -26,7 +26,7 @@ class Page(Collector):
         self._histograms: list[Metric] = []
 
     def add(self, family: Family, value: float | None, *labels: str) -> None:
-        """An unknown value is left out."""
+        """Add a sample, unless its value is unknown."""
         if value is not None:
             if not "".join(labels).isprintable():
                 labels = tuple(map(printable, labels))
@@ -43,7 +43,7 @@ class Page(Collector):
         return self._histograms
 
     def text(self) -> bytes:
-        """Plain samples bypass the library, which checks each label of each of them anew."""
+        """Render the page. Plain samples bypass the library, which checks each label anew."""
         lines, written = [], cache(_written)
         for (name, help_text, keys, kind), values in self._values.items():
             lines.append(f"# HELP {name} {help_text}\n# TYPE {name} {kind}\n")
@@ -52,7 +52,7 @@ class Page(Collector):
 
 
 def _written(keys: tuple[str, ...], labels: tuple[str, ...]) -> str:
-    """Of printable labels. An empty one is the same as none."""
+    """Format printable labels. An empty one is the same as none."""
     escaped = (each.replace("\\", "\\\\").replace('"', '\\"') for each in labels)
     pairs = ",".join([f'{key}="{text}"' for key, text in zip(keys, escaped, strict=True) if text])
     return pairs and f"{{{pairs}}}"

@@ -1,4 +1,4 @@
-"""A queue, be it a host's or the cluster's."""
+"""The metrics of a queue, on a host or in a cluster."""
 
 import time
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Asking what may hang, such as a driver or a locked ledger, without hanging the scrape."""
+"""Sources of metrics that may hang, such as a driver or a locked ledger. The scrape never does."""
 
 import threading
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class _Asking(threading.Thread, Generic[T]):
 
 
 class Source(Generic[T]):
-    """One question at a time, whose answer scrapes share, so that a hang piles nothing up."""
+    """Something that may hang when asked. Scrapes share one question, so nothing piles up."""
 
     def __init__(self, name: str) -> None:
         self.name, self._lock = name, threading.Lock()
@@ -41,7 +41,7 @@ class Source(Generic[T]):
         self._problem = ""
 
     def ask(self, question: Callable[[], T]) -> T | None:
-        """None if it fails or hangs. One that is only slow gives each answer a scrape late."""
+        """Return the answer, or None if it fails or hangs. A slow answer comes one scrape late."""
         with self._lock:
             if not (self._asking and self._asking.is_alive()):
                 self._late = self._asking if self._asking and not self._asking.is_served else None

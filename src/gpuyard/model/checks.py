@@ -15,7 +15,7 @@ def is_name(name: object) -> TypeGuard[str]:
 
 
 def check_name(name: object, field: str = "name") -> str:
-    """Names become file names, so nothing else may pass."""
+    """Return a valid name, or refuse it. Names become file names, so nothing else may pass."""
     if not is_name(name):
         raise InvalidField(
             field,

@@ -62,7 +62,7 @@ def is_image_name(text: str) -> bool:
 
 
 def parse_restart(text: object) -> tuple[str, int]:
-    """The policy, and for `on-failure:N` the most restarts. 0 is no limit."""
+    """Return the policy, and for `on-failure:N` the most restarts. 0 is no limit."""
     if isinstance(text, str) and (match := re.fullmatch(r"on-failure:([1-9][0-9]{0,5})", text)):
         return "on-failure", int(match[1])
     checks.check_choice(text, "restart", RESTART_POLICIES)
@@ -71,7 +71,7 @@ def parse_restart(text: object) -> tuple[str, int]:
 
 
 def normalize_accounts(owner: Struct) -> None:
-    """`user`, `group` and `extra_groups` take names or numbers."""
+    """Check and normalise `user`, `group` and `extra_groups`, which take names or numbers."""
     for field in ("user", "group"):
         if (value := getattr(owner, field)) is not None:
             force_setattr(owner, field, _account(value, field))
@@ -197,11 +197,11 @@ class Container(Struct, frozen=True, kw_only=True):
                 raise InvalidField(field, f"{quote(amount)} is not a quantity", "Write 1, or 2Gi.")
 
     def script_text(self) -> str:
-        """As an editor on any system may have saved it."""
+        """Return the script without a byte order mark or Windows line ends."""
         return (self.script or "").removeprefix("\ufeff").replace("\r\n", "\n")
 
     def program(self, script_path: str) -> tuple[str, ...]:
-        """The command, or the script's interpreter and where the script will be."""
+        """Return the command, or the script's interpreter and where the script will be."""
         if not self.script:
             return tuple(self.command)
         first_line = self.script_text().partition("\n")[0]

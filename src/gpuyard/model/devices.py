@@ -20,7 +20,7 @@ PciePath = Literal["pix", "pxb", "phb", "node", "sys"]
 
 
 class Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Immutable, and strict about its fields when read from a file."""
+    """The base of immutable structures that are strict about their fields when read from a file."""
 
 
 class Process(Record, frozen=True, kw_only=True):
@@ -69,7 +69,7 @@ class Place(Record, frozen=True, kw_only=True):
         return self.start < other.start + other.size and other.start < self.start + self.size
 
     def id_on(self, card_id: str) -> str:
-        """Stands for the partition until it is made, which gives it an id of its own."""
+        """Return an id that stands for the partition until it is made and has one of its own."""
         return f"{card_id}-{self.profile}-at-{self.start}"
 
 
@@ -174,7 +174,7 @@ class Device(Record, frozen=True, kw_only=True):
         return self.memory_bytes and self.memory_bytes - (self.reserved_bytes or 0)
 
     def partition(self, profile: Profile) -> "Device":
-        """What one of this card would be like, but for its identity."""
+        """Return what a partition of this profile would be like, but for its identity."""
         return replace(
             self,
             name=f"{self.name} MIG {profile.name}",
@@ -229,12 +229,12 @@ class Topology(Record, frozen=True, kw_only=True):
     pcie_roots: dict[str, str] = field(default_factory=dict)
 
     def by_pair(self) -> dict[tuple[str, str], Link]:
-        """Each link under both orders of its ends."""
+        """Return each link under both orders of its ends."""
         return {pair: link for link in self.links for pair in ((link.a, link.b), (link.b, link.a))}
 
 
 class Inventory(Record, frozen=True, kw_only=True):
-    """One look at a host."""
+    """A host's vendors, devices and topology at one moment."""
 
     simulated: bool = False
     vendors: tuple[VendorState, ...] = ()
@@ -242,24 +242,27 @@ class Inventory(Record, frozen=True, kw_only=True):
     topology: Topology = Topology()
 
     def walk(self) -> Iterator[Device]:
-        """Each card, followed by its partitions."""
+        """Yield each card, followed by its partitions."""
         for card in self.devices:
             yield card
             yield from card.partitions
 
     def label(self, device: Device) -> str:
-        """The shortest text that `--device` takes for it. Indexes repeat between vendors."""
+        """Return the shortest text that `--device` takes for it. Indexes repeat between vendors."""
         mixed = any(card.vendor != device.vendor for card in self.devices)
         return f"{device.vendor}:{device.index}" if mixed else str(device.index)
 
 
 def partition_index(highest_card_index: int, card_position: int, slots: int, slot: int) -> int:
-    """Each card owns a block of indexes, so partitioning one never renumbers another's."""
+    """Return a partition's index.
+
+    Each card owns a block of indexes, so partitioning one never renumbers another's.
+    """
     return highest_card_index + 1 + card_position * slots + slot
 
 
 def normalize_pci_address(text: str) -> str | None:
-    """The kernel's spelling of an address. NVML writes eight domain digits, in upper case."""
+    """Return the kernel's spelling of an address. NVML writes eight domain digits, in capitals."""
     match = re.fullmatch(
         r"(?:([\da-f]+):)?([\da-f]+):([\da-f]+)\.([0-7])", text.strip().lower(), re.ASCII
     )

@@ -109,7 +109,7 @@ class StartHindered(CannotStart, Hindered):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A remedy for an unknown word: its nearest known one, or else all of them."""
+    """Return a remedy for an unknown word: its nearest known one, or else all of them."""
     from difflib import get_close_matches
 
     known = list(choices)
@@ -119,6 +119,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def quote(value: object) -> str:
-    """A user's value for an error message: escaped, and cut if it is long."""
+    """Format a user's value for an error message: escaped, and cut if it is long."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."

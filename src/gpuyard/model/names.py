@@ -13,7 +13,7 @@ LABEL_KEY = r"\w[\w./-]{0,252}"
 
 
 def qualify(name: object, namespace: str) -> str:
-    """The key of `name` or `namespace/name`. The default namespace is left out of it."""
+    """Return the key of `name` or `namespace/name`. The default namespace is left out of it."""
     if isinstance(name, str) and name.count("/") == 1:
         given, short = name.split("/")
         if checks.is_name(given) and checks.is_name(short):
@@ -22,18 +22,21 @@ def qualify(name: object, namespace: str) -> str:
 
 
 def join(namespace: str, name: str) -> str:
-    """Unchecked, since a pod's name can be longer than ours, and any member writes the ledger."""
+    """Join a namespace and a name into a key, unchecked.
+
+    A pod's name can be longer than ours, and any member writes the ledger.
+    """
     return name if namespace == DEFAULT_NAMESPACE else f"{namespace}/{name}"
 
 
 def split(key: str) -> tuple[str, str]:
-    """Namespace and name."""
+    """Split a key into its namespace and name."""
     namespace, _, name = key.rpartition("/")
     return namespace or DEFAULT_NAMESPACE, name
 
 
 def parse_selector(terms: Iterable[str]) -> dict[str, str | None]:
-    """`KEY=VALUE`, or a bare `KEY` for any value."""
+    """Parse terms of `KEY=VALUE`, or a bare `KEY` for any value."""
     selector: dict[str, str | None] = {}
     for term in terms:
         key, has_value, value = term.partition("=")

@@ -103,7 +103,7 @@ class DeviceNode(Struct, frozen=True, kw_only=True):
 
 
 def parse_device_node(text: str, field: str) -> DeviceNode:
-    """Docker's notation: `HOST_PATH[:PATH][:PERMISSIONS]`."""
+    """Parse Docker's notation: `HOST_PATH[:PATH][:PERMISSIONS]`."""
     match = re.fullmatch(r"(/[^:]*)(?::(/[^:]*))?(?::([rwm]{1,3}))?", text)
     if not match:
         raise InvalidField(field, f"{quote(text)} is no device node", "Write /dev/fuse.")
@@ -139,7 +139,7 @@ class Port(Struct, frozen=True, kw_only=True):
 
 
 def parse_ports(text: str, field: str) -> list[Port]:
-    """Docker's notation: `[[ADDRESS:][HOST]:]CONTAINER[/PROTOCOL]`, with ranges."""
+    """Parse Docker's notation: `[[ADDRESS:][HOST]:]CONTAINER[/PROTOCOL]`, with ranges."""
     refusal = InvalidField(
         field,
         f"{quote(text)} is not a port mapping",
@@ -167,7 +167,7 @@ def parse_ports(text: str, field: str) -> list[Port]:
 
 
 def parse_ulimit(name: str, text: str) -> tuple[int, int]:
-    """Soft and hard limit from `N` or `SOFT:HARD`. Unlimited is -1."""
+    """Parse the soft and hard limit from `N` or `SOFT:HARD`. Unlimited is -1."""
     checks.check_choice(name, f"ulimits.{name}", ULIMITS)
     if match := re.fullmatch(r"(-1|\d{1,18})(?::(-1|\d{1,18}))?", text.replace("unlimited", "-1")):
         soft, hard = int(match[1]), int(match[2] or match[1])
@@ -187,7 +187,7 @@ def parse_millicores(text: str) -> int:
 
 
 class Check(Struct, frozen=True, kw_only=True):
-    """One of `exec` (a command), `tcp`, `http` and `https` (each a port in the container)."""
+    """A health check: `exec` (a command), or `tcp`, `http` or `https` (a container's port)."""
 
     exec: Sequence[str] = ()
     tcp: int | None = None

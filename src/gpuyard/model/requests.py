@@ -79,7 +79,7 @@ class Gpus(Struct, frozen=True, kw_only=True):
             raise InvalidField("overbook", "takes whole devices, and promises nothing", remedy)
 
     def memory_share(self) -> tuple[int | None, float | None]:
-        """Bytes, or else percent, of each device. Compute alone takes its percentage of memory."""
+        """Return the bytes, or else percent, of each device. Compute alone sets that percentage."""
         if self.memory is None:
             return None, self.compute
         if not isinstance(self.memory, str):
@@ -138,7 +138,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=
         return self.memory_bytes is None and self.memory_percent is None
 
     def bytes_of(self, capacity_bytes: int) -> int:
-        """What this request takes of a device of that size."""
+        """Return what this request takes of a device of that size."""
         if self.memory_percent is not None:
             # Rounded down in integers, so that five times 20% always fits.
             return capacity_bytes * round(self.memory_percent * 10_000) // 1_000_000
@@ -198,7 +198,10 @@ class Grant(Struct, frozen=True, kw_only=True):
 
 
 def at_peak(grants: Sequence[Grant]) -> Sequence[Grant]:
-    """What a workload's grants add up to: init containers count only for what they need more."""
+    """Return grants that add up to a workload's peak.
+
+    Init containers count only for what they need beyond the others.
+    """
     peak = [grant for grant in grants if grant.role != "init"]
     for grant in (each for each in grants if each.role == "init"):
         reused = [e for e in peak if e.device_id == grant.device_id and e.role != "sidecar"]

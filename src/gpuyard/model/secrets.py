@@ -38,7 +38,7 @@ def _masked_words(text: str) -> str:
 
 
 def _overlapping(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
-    """A harmless value, such as a URL, may hold a secret assignment of its own."""
+    """Find matches, also inside a harmless value: a URL may hold a secret of its own."""
     found, at = [], 0
     while match := pattern.search(text, at):
         found.append(match)
@@ -55,7 +55,7 @@ def _masked_list(items: Sequence[Any]) -> list[Any]:
 
 
 def masked(value: Any) -> Any:
-    """JSON data without the values of secret names and flags, or the passwords of URLs."""
+    """Return JSON data without the values of secret names and flags, or the passwords of URLs."""
     if isinstance(value, dict):
         if value.keys() == {"name", "value"} and _is_secret(value["name"]):
             return value | {"value": MASK}

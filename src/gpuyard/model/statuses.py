@@ -41,7 +41,7 @@ CUT_SHORT_EXIT_CODE = 143
 
 
 class ContainerStatus(Struct, frozen=True, kw_only=True):
-    """`exit_code`, `oom_killed` and `ended_at` are of the latest attempt that has ended."""
+    """One container's status. `exit_code`, `oom_killed` and `ended_at` are of its latest exit."""
 
     name: str
     role: Role
@@ -132,5 +132,5 @@ class Status(Struct, frozen=True, kw_only=True):
 
     @property
     def full_name(self) -> str:
-        """With its namespace, unless that is the default one."""
+        """Its name, with its namespace unless that is the default one."""
         return join(self.namespace, self.name)

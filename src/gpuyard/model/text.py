@@ -1,4 +1,4 @@
-"""Keeping other people's text harmless."""
+"""Escaping and encoding of untrusted text."""
 
 import msgspec
 

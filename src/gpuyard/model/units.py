@@ -14,7 +14,7 @@ _QUANTITY = r"(\d{0,20})(?:\.(\d{1,20}))?\s*([a-zA-Z%]*)"
 
 
 def _split(text: str) -> tuple[int, int, str] | None:
-    """Numerator, denominator and unit. Integers keep `0.1Gi` exact."""
+    """Split a quantity into numerator, denominator and unit. Integers keep `0.1Gi` exact."""
     match = re.fullmatch(_QUANTITY, text.strip(), re.ASCII)
     if not match or not (match[1] or match[2]):
         return None
@@ -66,7 +66,7 @@ def parse_percent(text: str, field: str) -> float:
 
 
 def format_bytes(size_bytes: int, *, round_down: bool = False) -> str:
-    """Round down a size that is on offer, so that asking for it succeeds."""
+    """Format a size for people. Round down one that is on offer, so that asking for it succeeds."""
     for unit, unit_bytes in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", MIB)):
         if size_bytes >= unit_bytes:
             number = size_bytes * 10 // unit_bytes / 10 if round_down else size_bytes / unit_bytes
@@ -75,7 +75,7 @@ def format_bytes(size_bytes: int, *, round_down: bool = False) -> str:
 
 
 def parse_duration(text: str, field: str) -> float:
-    """Seconds, from `90s`, `1.5h` or `1d12h`. A bare number is refused: its unit is ambiguous."""
+    """Parse `90s`, `1.5h` or `1d12h` into seconds. A bare number is ambiguous, and is refused."""
     part, word = r"(\d{1,10}(?:\.\d{1,10})?)([dhms])", "".join(text.lower().split())
     parts = re.findall(part, word) if re.fullmatch(f"(?:{part})+", word, re.ASCII) else []
     seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)

@@ -44,7 +44,7 @@ class GrantUsage(Struct, frozen=True, kw_only=True):
 
 
 def advice_for(grants: Sequence[Grant], usage: Sequence[GrantUsage], *, succeeded: bool) -> str:
-    """A better `--gpu-memory` for the next run, or nothing. The neediest device decides."""
+    """Suggest a better `--gpu-memory` for the next run, if any. The neediest device decides."""
     granted = {(grant.container, grant.device_id): grant.memory_bytes or 0 for grant in grants}
     usage = [x for x in usage if x.container != UNREQUESTED and granted.get(_key(x))]
     if refused := [each for each in usage if each.wanted_bytes]:

@@ -25,7 +25,7 @@ _FORMS = {
 
 
 class VendorTerms(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """None leaves a field as it is."""
+    """The settings' changes to one vendor's row. None leaves a field as it is."""
 
     library_folders: tuple[str, ...] | None = None
     selector_variable: str | None = None

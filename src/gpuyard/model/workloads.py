@@ -91,7 +91,7 @@ class Workload(Struct, frozen=True, kw_only=True):
                     raise InvalidField(f"{field}.{check}", problem, "Add sidecar: true.")
 
     def members(self) -> Iterator[tuple[str, Container, Role]]:
-        """Each container in the order of starting, with its place in a file and its role."""
+        """Yield each container in the order of starting, with its place in a file and its role."""
         for at, container in enumerate(self.init_containers):
             lasts = container.sidecar or parse_restart(container.restart or "no")[0] == "always"
             yield f"init_containers[{at}]", container, "sidecar" if lasts else "init"
@@ -100,7 +100,7 @@ class Workload(Struct, frozen=True, kw_only=True):
 
     @property
     def main(self) -> Container:
-        """The one that logs, exec and the exit status refer to."""
+        """The container that logs, exec and the exit status refer to."""
         return next(container for container in self.containers if not container.sidecar)
 
     @property
@@ -120,7 +120,7 @@ class Workload(Struct, frozen=True, kw_only=True):
         )
 
     def described(self) -> object:
-        """As plain data without defaults, secrets, or the content of files."""
+        """Return it as plain data without defaults, secrets, or the content of files."""
         from gpuyard.model.secrets import masked
 
         return masked(_plain(self))
@@ -130,14 +130,14 @@ class Workload(Struct, frozen=True, kw_only=True):
         return any(container.image for _, container, _ in self.members())
 
     def digest(self, place: str) -> str:
-        """Equal for workloads that mean the same, also in a release that has more fields."""
+        """Return a hash that is equal for workloads that mean the same, also in later releases."""
         from hashlib import sha256
 
         return sha256(ascii([_non_defaults(self), place]).encode()).hexdigest()
 
 
 def changed_fields(value: Struct) -> dict[str, object]:
-    """Those that differ from their defaults."""
+    """Return the fields that differ from their defaults."""
     kind = type(value)
     names, defaults = kind.__struct_fields__, kind.__struct_defaults__
     padded = (*[NODEFAULT] * (len(names) - len(defaults)), *defaults)

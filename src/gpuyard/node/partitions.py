@@ -103,7 +103,10 @@ def sweep(ctx: NodeContext) -> None:
 
 
 def _ended(ctx: NodeContext, marks: Sequence[PartitionRecord]) -> Collection[PartitionRecord]:
-    """The marks were read first, so that one of a new booking cannot seem to have none."""
+    """Return the records whose bookings are gone.
+
+    They were read before the ledger is, so that one of a new booking cannot seem to have none.
+    """
     held: set[object] = set()
     for entry in ctx.ledger.read().bookings():
         for grant in entry.grants or ():
@@ -120,7 +123,7 @@ def _ended(ctx: NodeContext, marks: Sequence[PartitionRecord]) -> Collection[Par
 
 
 def clear(ctx: NodeContext, marks: Sequence[PartitionRecord]) -> dict[str, GpuyardError]:
-    """Under the lock. Gives the failures, by the mark's name."""
+    """Destroy the recorded instances, under the lock. Return the failures by the record's name."""
     ended, failures = _ended(ctx, marks), {}
     cards = {card.id: card for card in ctx.inventory().devices} if marks else {}
     for mark in marks:

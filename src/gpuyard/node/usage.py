@@ -60,7 +60,7 @@ def observe(
 
 
 def _observe_claim(usage: Usage, slot: Slot, uid: int) -> None:
-    """Private ledgers do not know each other's shares, so a claim takes the whole device."""
+    """Count a claimed device as wholly taken: private ledgers do not know each other's shares."""
     holder = f"{procfs.user_name(uid)}'s private ledger"
     for uses in (usage.uses, usage.outside):
         use = uses.get(slot.device.id, IDLE)
@@ -70,7 +70,7 @@ def _observe_claim(usage: Usage, slot: Slot, uid: int) -> None:
 
 
 def _observe_leftover(usage: Usage, host: Host, card: Device, partition: Device) -> None:
-    """A partition whose workload is gone gives way to the next, unless a program still uses it."""
+    """Mark the place of a partition whose workload is gone as taken, if a program still uses it."""
     programs = tuple(map(_describe, partition.reading.processes or ()))
     for instance in card.layout.instances if card.layout and programs else ():
         if instance.gpu_instance_id == partition.gpu_instance_id:
@@ -161,7 +161,7 @@ def _total(processes: Sequence[Process]) -> int:
 
 
 def _noise_bytes(slot: Slot) -> int:
-    """What a driver holds on an idle device. Shares that add up to 100% must still fit."""
+    """Return what a driver may hold on an idle device. Shares that add up to 100% must fit."""
     return max((slot.capacity_bytes or 0) // 100, 128 * MIB)
 
 

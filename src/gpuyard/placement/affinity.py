@@ -39,7 +39,7 @@ def mask_of(positions: Iterable[int]) -> int:
 def bus_level(
     link: Link | None, topology: Topology, numa_a: int | None, numa_b: int | None
 ) -> Level:
-    """The distance without any fabric."""
+    """Return the distance between two cards without any fabric."""
     if link and link.pcie in _PCIE_LEVELS:
         return _PCIE_LEVELS[link.pcie]
     if numa_a is None or numa_b is None:
@@ -88,7 +88,7 @@ class Affinity:
         }
 
     def tightest_groups(self, free: int, required: int, count: int) -> tuple[Level, list[int]]:
-        """The first level with groups that hold the request, and the free part of each."""
+        """Return the first level with groups that hold the request, and the free part of each."""
         for level in Level:
             holding = [
                 group & free
@@ -104,14 +104,14 @@ class Affinity:
         return sum([weights[a][b] for a, b in combinations(positions, 2)])
 
     def looseness(self, positions: Sequence[int]) -> tuple[Level, int, int]:
-        """The level of a set, how many of its pairs have no link, and the NUMA nodes it spans."""
+        """Return a set's level, its number of unlinked pairs, and its number of NUMA nodes."""
         chosen = mask_of(positions)
         nodes = {self._numa_nodes[at] for at in positions}
         unlinked = sum(self.weights[a][b] < _LINK_WEIGHT for a, b in combinations(positions, 2))
         return self.tightest_groups(chosen, chosen, len(positions))[0], unlinked, len(nodes)
 
     def damage(self, chosen: int, idle: int) -> tuple[int, int]:
-        """Idle groups that a choice would break, then idle devices left in those it touches."""
+        """Count the idle groups that a choice would break, and the idle devices left beside it."""
         broken = left = 0
         for group in self._breakable:
             if group & chosen & idle and (remaining := group & idle & ~chosen):
@@ -122,7 +122,7 @@ class Affinity:
 
 @lru_cache(256)
 def _groups(adjacent: tuple[int, ...], members: tuple[int, ...]) -> tuple[int, ...]:
-    """Kept, since a cluster's nodes are of few shapes."""
+    """Return the maximal groups of adjacent devices. Cached, since nodes are of few shapes."""
     cliques = _maximal_cliques(adjacent, 0, (1 << len(adjacent)) - 1, 0)
     return tuple(sum(members[at] for at in _positions(clique)) for clique in cliques)
 
@@ -137,7 +137,10 @@ def _positions(mask: int) -> Iterator[int]:
 def _maximal_cliques(
     adjacent: Sequence[int], clique: int, open_: int, closed: int
 ) -> Iterator[int]:
-    """Bron-Kerbosch with a pivot, which is linear on the nested groups of real machines."""
+    """Yield the maximal cliques by Bron-Kerbosch with a pivot.
+
+    That is linear on the nested groups of real machines.
+    """
     if not open_:
         if not closed and clique:
             yield clique

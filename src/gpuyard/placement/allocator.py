@@ -29,7 +29,7 @@ _TAKEN_BY_ITSELF = Use(booked_whole=True, holders=(_OWN,))
 def place(
     host: Host, uses: Uses, request: Request, scored_on: Uses | None = None
 ) -> tuple[Grant, ...] | Refusal:
-    """Grants in device order, or why there are none. Scores judge `scored_on`, if it is given."""
+    """Return grants in device order, or why there are none. Scores judge `scored_on` if given."""
     if request.count == 0:
         return ()
     if host.planned and len(_singly(host, request)) > 1:
@@ -52,7 +52,7 @@ def place(
 def place_together(
     host: Host, uses: Uses, requests: Sequence[Request], scored_on: Uses | None = None
 ) -> tuple[Grant, ...] | Refusal:
-    """All of a workload's containers, or none."""
+    """Place all of a workload's containers, or none."""
     if not (host.planned and any(each.may_make_partitions for each in requests)):
         return _in_turn(host, uses, requests, scored_on)
     # Partitions that are yet to be made overlap, so each is placed by itself, the largest first.
@@ -80,7 +80,7 @@ def _least_bytes(host: Host, request: Request) -> int:
 
 
 def _singly(host: Host, request: Request) -> list[Request]:
-    """If it could have several partitions made: one request for each, all of that vendor."""
+    """Split a request that could have several partitions made into one each, of one vendor."""
     if not (request.may_make_partitions and request.count and request.count > 1):
         return [request]
     usable = (x for x in host.slots if x.place and not FILTERS["selected"](x, IDLE, request))
@@ -131,7 +131,7 @@ def _in_turn(
 
 
 def reject(host: Host, uses: Uses, request: Request) -> dict[str, Rejection]:
-    """The first reason against each device that has one."""
+    """Return the first reason against each device that has one."""
     names = EVEN_IF_OVERBOOKING if request.overbook else ALWAYS.union(request.steps.filters)
     steps = [step for name, step in FILTERS.items() if name in names]
     rejections = {}
@@ -147,7 +147,7 @@ def reject(host: Host, uses: Uses, request: Request) -> dict[str, Rejection]:
 def _place_all(
     host: Host, uses: Uses, request: Request, eligible: Pool, rejections: Mapping[str, Rejection]
 ) -> tuple[Grant, ...] | Refusal:
-    """Every matching device that is not faulty."""
+    """Grant every matching device that is not faulty."""
     wanted = [s for s in eligible if "unhealthy" not in (s.device.health, s.card.health)]
     if lacking := set(request.include_ids) - {slot.device.id for slot in wanted}:
         permanent = not lacking <= {slot.device.id for slot in eligible}
@@ -201,7 +201,7 @@ def _choice(search: Search, pool: Pool, uses: Uses) -> Choice:
 
 
 def _ideal(search: Search, member: Slot) -> tuple[int, int, int]:
-    """How tight a set the family of `member` could give if the host were idle."""
+    """Return how tight a set the family of `member` could give if the host were idle."""
     family = families_in(search.eligible, search.request)[family_of(member, search.request)]
     return search.host.affinity.looseness(BINDERS["affinity"](_choice(search, family, {})))
 

@@ -15,7 +15,7 @@ _TAKEN = -(1 << 62)
 
 
 class Choice(Struct, frozen=True, kw_only=True):
-    """At least `count` candidates, best score first, that include the required ones."""
+    """A bind step's input: at least `count` candidates, best first, with the required ones."""
 
     candidates: Sequence[int]
     required: tuple[int, ...]
@@ -38,7 +38,7 @@ def _by_score(choice: Choice) -> Sequence[int]:
 
 
 def _by_affinity(choice: Choice) -> Sequence[int]:
-    """From the tightest group: the strongest links, then the best score, then the least damage."""
+    """Choose in the tightest group: by strongest links, then best score, then least damage."""
     affinity = choice.affinity
     _, groups = affinity.tightest_groups(
         mask_of(choice.candidates), mask_of(choice.required), choice.count

@@ -9,7 +9,7 @@ def as_bits(ranges: str | None) -> int:
 
 
 def choose(device: Device, percent: int, booked_bits: int) -> str | None:
-    """The lowest free run that is long enough, else the lowest free groups. None if too few."""
+    """Choose the lowest long enough free run, else the lowest free groups. None if too few."""
     size = device.compute_unit_group or 1
     groups = (device.compute_units or 0) // size
     wanted = max(groups * percent // 100, 1)

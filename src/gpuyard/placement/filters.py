@@ -63,7 +63,10 @@ def _wrong_kind(slot: Slot, request: Request) -> str:
 
 @lru_cache(1024)
 def names_model(name: str, model: str) -> bool:
-    """Part of the name, in any case, that does not end inside a number: A10 is not an A100."""
+    """Whether `model` is part of the name, in any case.
+
+    It may not end inside a number: A10 is not an A100.
+    """
     name, model = (" ".join(text.lower().replace("-", " ").split()) for text in (name, model))
     if not model[-1:].isdigit():
         return model in name
@@ -86,7 +89,10 @@ def _size(slot: Slot, use: Use, request: Request) -> Rejection | None:
 
 
 def _too_small(slot: Slot, request: Request) -> str:
-    """Whoever asks for a whole card and says nothing of partitions means all of it."""
+    """Say why a partition is too small a part of its card, or return nothing.
+
+    Whoever asks for a whole card and says nothing of partitions means all of it.
+    """
     wanted = 100 if request.whole and not request.needs_hardware else request.memory_percent
     if wanted and wanted > (percent := layouts.memory_percent(slot.device, slot.card)):
         return f"only {percent:.3g}% of the card's memory"
@@ -99,7 +105,7 @@ def _too_small(slot: Slot, request: Request) -> str:
 
 
 def _health(slot: Slot, use: Use, request: Request) -> Rejection | None:
-    """Overbooking takes a faulty device too, but none that the administrator has closed."""
+    """Reject a faulty or cordoned device. Overbooking takes a faulty one, unless it is closed."""
     for device in (slot.device, slot.card):
         if device.is_cordoned:
             return Rejection(device.health_reason)
@@ -110,7 +116,7 @@ def _health(slot: Slot, use: Use, request: Request) -> Rejection | None:
 
 
 def memory_room_bytes(slot: Slot, use: Use, request: Request) -> int:
-    """A device is oversubscribed only as far as everyone on it has agreed."""
+    """Return the memory left to book. A device is oversubscribed only as far as all on it agree."""
     factor = min(request.oversubscription, use.oversubscription or request.oversubscription)
     return int(((slot.capacity_bytes or 0) - use.outside_bytes) * factor) - use.booked_bytes
 
@@ -178,7 +184,7 @@ def _idle(slot: Slot, use: Use, request: Request) -> Rejection | None:
 
 
 def _compute_left(slot: Slot, use: Use, request: Request) -> Rejection | None:
-    """Whoever books all of a device's compute has no neighbour who booked none."""
+    """Keep a booking of all the compute from sharing its device, even with one that books none."""
     if request.compute_percent == slot.compute_percent:
         return _idle(slot, use, request)
     if use.booked_compute_percent >= slot.compute_percent:

@@ -50,7 +50,7 @@ class Slot(Struct, frozen=True, kw_only=True):
 
 
 class Use(Struct, frozen=True, kw_only=True):
-    """What stands between a device and being idle."""
+    """What is booked and in use on one device."""
 
     booked_bytes: int = 0
     booked_compute_percent: int = 0
@@ -84,7 +84,7 @@ Uses = Mapping[str, Use]
 
 
 class Usage(Struct, frozen=True, kw_only=True):
-    """What stands on every device of a host."""
+    """What is booked and in use on every device of a host."""
 
     uses: dict[str, Use] = {}
     # The same once every booking has ended.
@@ -132,7 +132,7 @@ class Host:
             self.planned.setdefault(slot.card.id, []).append(slot)
 
     def overlapping(self, card_id: str, place: Place) -> list[str]:
-        """The ids of the partitions that cannot be made while this place is taken."""
+        """List the ids of the partitions that cannot be made while this place is taken."""
         slots = self.planned.get(card_id, ())
         return [slot.device.id for slot in slots if slot.place and slot.place.overlaps(place)]
 
@@ -141,7 +141,7 @@ class Host:
         return self.overlapping(slot.card.id, slot.place) if slot.place else [device_id]
 
     def as_if_made(self, grants: Sequence[Grant]) -> Inventory:
-        """The inventory, with the partitions that these grants would have made."""
+        """Return the inventory, with the partitions that these grants would have made."""
         wanted = {grant.device_id for grant in grants}
         cards = []
         for card in self.inventory.devices:
@@ -170,7 +170,10 @@ class Host:
                 )
 
     def weigh(self, grants: Sequence[Grant]) -> float:
-        """In cards. A share or a partition is its part of the memory, or of compute if more."""
+        """Return the grants' size in cards.
+
+        A share or a partition is its part of the memory, or of compute if that is more.
+        """
         parts: dict[str, tuple[float, float]] = {}
         sizes = {card.id: card.bookable_bytes for card in self.inventory.devices}
         for grant in at_peak(grants):

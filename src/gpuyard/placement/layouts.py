@@ -13,7 +13,7 @@ def profiles_by_size(card: Device) -> list[Profile]:
 
 
 def planned_partitions(card: Device) -> Iterator[tuple[Place, Device]]:
-    """Each that could be made once all workloads have ended, smallest first. They overlap."""
+    """Yield each partition that could be made on the idle card, smallest first. They overlap."""
     if not (card.layout and card.layout.is_handed_over):
         return
     lasting = [each.place for each in card.layout.instances if not each.is_temporary]
@@ -26,19 +26,19 @@ def planned_partitions(card: Device) -> Iterator[tuple[Place, Device]]:
 
 
 def losses(place: Place, free: Sequence[Place], profiles: Sequence[str]) -> tuple[int, ...]:
-    """For each of `profiles`, how many of its `free` places this one would take away."""
+    """Count for each of `profiles` how many of its `free` places this one would take away."""
     lost = [each.profile for each in free if each.overlaps(place)]
     return tuple(map(lost.count, profiles))
 
 
 def larger_profiles(card: Device, place: Place) -> list[str]:
-    """Largest first."""
+    """List the profiles that are larger than this place's, largest first."""
     names = [each.name for each in reversed(profiles_by_size(card))]
     return names[: names.index(place.profile)]
 
 
 def harm(card: Device, place: Place, free: Sequence[Place]) -> tuple[int, tuple[int, ...]]:
-    """How many larger profiles it would make impossible, then what each of them would lose."""
+    """Count the larger profiles that a place would make impossible, and what each would lose."""
     larger = larger_profiles(card, place)
     kept = {each.profile for each in free if not each.overlaps(place)}
     ended = {each.profile for each in free}.intersection(larger) - kept
@@ -46,14 +46,17 @@ def harm(card: Device, place: Place, free: Sequence[Place]) -> tuple[int, tuple[
 
 
 def memory_percent(partition: Device, card: Device) -> float:
-    """Cards are cut in eighths, of each of which the driver keeps a little."""
+    """Return a partition's percent of its card's memory.
+
+    Cards are cut in eighths, of each of which the driver keeps a little.
+    """
     part = (partition.memory_bytes or 0) / (card.memory_bytes or 1 << 60)
     eighths = round(8 * part)
     return 100 * (eighths / 8 if 0.85 * eighths / 8 < part < eighths / 8 else part)
 
 
 def compute_percent(partition: Device, card: Device) -> int | None:
-    """Rounded up, as HAMi does."""
+    """Return a partition's percent of its card's compute, rounded up as HAMi does."""
     units = card.compute_units or max((x.compute_units for x in profiles_by_size(card)), default=0)
     if not (units and partition.compute_units):
         return None

@@ -8,7 +8,7 @@ from gpuyard.placement.affinity import bus_level
 
 
 def nearest_nics(cards: Sequence[Device], topology: Topology) -> list[str]:
-    """One working NIC per card, a different one wherever several are equally near."""
+    """Choose one working NIC per card, a different one wherever several are equally near."""
     links = topology.by_pair()
     working = [nic for nic in topology.nics if nic.active is not False]
     chosen: list[str] = []

@@ -29,7 +29,7 @@ class Search(Struct, frozen=True):
 def without_integrated(
     request: Request, count: int, eligible: Pool, rejections: dict[str, Rejection]
 ) -> Pool:
-    """Waiting for a discrete card beats landing, unasked, on the graphics in the CPU."""
+    """Leave out integrated devices, unless they are named or no discrete card could serve."""
     discrete = [slot for slot in eligible if not slot.device.unified_memory]
     if len(discrete) in (0, len(eligible)) or request.device_ids or request.include_ids:
         return eligible
@@ -43,7 +43,10 @@ def without_integrated(
 
 
 def family_of(slot: Slot, request: Request) -> _Family:
-    """One program can use neither two vendors' devices nor cards beside MIG instances."""
+    """Return the key of the devices that one program can use together.
+
+    It can use neither two vendors' devices nor cards beside MIG instances.
+    """
     numa_node = slot.card.numa_node if request.one_numa_node else None
     return slot.device.vendor, slot.is_partition, numa_node
 
@@ -61,7 +64,7 @@ def suffices(search: Search, pool: Pool) -> bool:
 
 
 def _alike(search: Search, family: Pool) -> Iterator[Pool]:
-    """Cards of one model, or the smallest partitions that suffice."""
+    """Yield pools of cards of one model, or of the smallest partitions that suffice."""
     if family[0].is_partition:
         # In whole GiB, since a card's last partition can be a few MiB short of the others.
         size = {slot.position: round((slot.capacity_bytes or 0) / GIB) for slot in family}
@@ -77,7 +80,7 @@ def _alike(search: Search, family: Pool) -> Iterator[Pool]:
 
 
 def _best_to_make(search: Search, planned: Pool) -> Pool:
-    """The smallest profile, where it keeps the most larger ones possible."""
+    """Choose the smallest profile, where it keeps the most larger ones possible."""
     least = min(slot.device.compute_units or 0 for slot in planned)
     planned = [slot for slot in planned if (slot.device.compute_units or 0) == least]
     scores = search.request.steps.scores
@@ -99,7 +102,7 @@ def _best_to_make(search: Search, planned: Pool) -> Pool:
 
 
 def tiers(search: Search) -> Iterator[list[Pool]]:
-    """Pools to choose within, most wanted first. A later tier serves if no earlier one can."""
+    """Yield pools to choose within, most wanted first. A later tier serves if no earlier can."""
     request = search.request
     scopes = [search.free]
     if request.numa_node is not None:

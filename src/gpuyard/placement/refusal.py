@@ -28,7 +28,10 @@ class Refusal(Struct, frozen=True, kw_only=True):
         return {key: self.rejections.get(x.device.id, suitable).reason for key, x in self._shown()}
 
     def _shown(self) -> Iterator[tuple[str, Slot]]:
-        """Of the partitions that a card could make, the one that comes nearest speaks for it."""
+        """Yield the slots to report.
+
+        Of a card's planned partitions, the nearest fit stands for it.
+        """
         yield from ((key, slot) for key, slot in self.host.by_id.items() if not slot.place)
         for card_id, slots in self.host.planned.items():
             usable = [slot for slot in slots if self.could_use(slot.device.id)]
@@ -48,7 +51,7 @@ class Refusal(Struct, frozen=True, kw_only=True):
         return not (rejection and rejection.permanent)
 
     def describe(self) -> str:
-        """One line, in which devices with the same reason stand together."""
+        """Return one line, in which devices with the same reason stand together."""
         if self.is_capped:
             return self.rule
         by_reason: dict[str, list[str]] = {}
@@ -93,7 +96,7 @@ class Refusal(Struct, frozen=True, kw_only=True):
 
 
 def _span(labels: Sequence[str]) -> str:
-    """`devices 0-3,6`, or `devices nvidia:0-1 amd:0` where indexes repeat."""
+    """Format labels as `devices 0-3,6`, or as `devices nvidia:0-1 amd:0` where indexes repeat."""
     by_vendor: dict[str, list[int]] = {}
     for label in labels:
         vendor, colon, index = label.rpartition(":")

@@ -22,7 +22,7 @@ def check_steps(steps: Steps) -> None:
 
 
 def resolve(gpus: Gpus, container: str, inventory: Inventory, steps: Steps) -> Request:
-    """`steps.scores` ends in the default policy, which the request's own replaces."""
+    """Turn `gpus` into a request. Its own policy replaces the default, last in `steps.scores`."""
     if gpus.policy is not None:
         checks.check_choice(gpus.policy, "policy", POLICIES)
         steps = replace(steps, scores=(*steps.scores[:-1], gpus.policy))
@@ -81,7 +81,7 @@ def resolve(gpus: Gpus, container: str, inventory: Inventory, steps: Steps) -> R
 
 
 def find(inventory: Inventory, text: str, vendor: str | None, field: str) -> Device:
-    """By id, index, `vendor:index`, PCI address, or a prefix of the id that only one has."""
+    """Find a device by id, index, `vendor:index`, PCI address, or a unique prefix of its id."""
     word = text.strip().lower()
     devices = [device for device in inventory.walk() if vendor in (None, device.vendor)]
     address = normalize_pci_address(word)

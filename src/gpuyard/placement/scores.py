@@ -9,14 +9,14 @@ Score = Callable[[Slot, Use, Request], int]
 
 
 def _fullness_permille(slot: Slot, use: Use, request: Request) -> int:
-    """Memory plus compute in use once the request is placed."""
+    """Return the memory plus compute in use once the request is placed."""
     capacity_bytes = slot.capacity_bytes or 1
     memory = 1000 * (use.taken_bytes + request.bytes_of(capacity_bytes)) // capacity_bytes
     return memory + 10 * (use.booked_compute_percent + (request.compute_percent or 0))
 
 
 def _emptiest(slot: Slot, use: Use, request: Request) -> int:
-    """Whole devices end up equally full, so only what a desktop holds tells them apart."""
+    """Score a device by how little outside programs hold, which alone tells whole ones apart."""
     return -(100 * use.outside_bytes // (slot.capacity_bytes or 1))
 
 

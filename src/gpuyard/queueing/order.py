@@ -25,7 +25,10 @@ _TAKEN = Use(booked_whole=True, holders=("itself",))
 
 
 class Schedule(Struct, frozen=True):
-    """By entry id. `passed` lists the waiting entries that each admitted one goes before."""
+    """Who is admitted and who refused, by entry id.
+
+    `passed` lists the waiting entries that each admitted one goes before.
+    """
 
     admitted: dict[str, tuple[Grant, ...]] = {}
     refused: dict[str, Refusal] = {}

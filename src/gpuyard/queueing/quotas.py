@@ -33,7 +33,10 @@ class Account:
             self._host.book(self._own_uses, grants, "its owner")
 
     def within_cap(self, uses: Uses, requests: Sequence[Request], placed: Placed) -> Placed:
-        """`placed` is the answer without a cap. Where both stand in the way, the cap is named."""
+        """Apply the cap to `placed`, the answer without one.
+
+        If both stand in the way, name the cap.
+        """
         if not self.allowance.is_capped:
             return placed
         if not isinstance(placed, Refusal):
@@ -52,7 +55,7 @@ class Account:
     def _narrowed(
         self, uses: Uses, requests: Sequence[Request], placed: tuple[Grant, ...]
     ) -> Placed:
-        """The best devices may be over the cap, where the owner's own or smaller ones are not."""
+        """Place again on the owner's own or smaller devices, if the best ones are over the cap."""
         if not (refusal := self._excess(requests, placed)):
             return placed
         if any(request.count is None for request in requests):
@@ -102,7 +105,7 @@ class Account:
 
 
 class Accounts(dict[int, Account]):
-    """By uid. A cluster's pods have quotas of their own."""
+    """Each user's account, by uid. A cluster's pods have quotas of their own."""
 
     def __init__(self, host: Host, rules: Rules, bookings: Iterable[Entry]) -> None:
         self._host, self._rules = host, rules
@@ -124,7 +127,10 @@ def _without(request: Request, device_ids: Sequence[str]) -> Request:
 def place_alone(
     inventory: Inventory, rules: Rules, uid: int, requests: Sequence[Request]
 ) -> Placed:
-    """On an idle host. A card that is out of service does not hide that the cap is too low."""
+    """Place requests on an idle host.
+
+    A card out of service does not hide that the cap is too low.
+    """
     host, allowance = Host(inventory), rules.of(uid)
     placed = place_together(host, {}, requests)
     if allowance.is_capped and isinstance(placed, Refusal) and not placed.permanent:

@@ -46,7 +46,7 @@ def set_command_line(title: str) -> None:
 
 
 def bind_memory(numa_nodes: Sequence[int]) -> bool:
-    """For this process and all that it starts. False if the kernel refuses."""
+    """Bind this process and all that it starts to NUMA nodes. False if the kernel refuses."""
     words = max(numa_nodes) // 64 + 1
     mask = sum(1 << node for node in set(numa_nodes)).to_bytes(8 * words, "little")
     # The kernel reads one bit fewer than it is told.

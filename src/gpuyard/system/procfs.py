@@ -62,14 +62,17 @@ def all_processes() -> list[Stat]:
 
 
 def lineage(pid: int) -> Iterator[Stat]:
-    """The process, then each of its ancestors."""
+    """Yield the process, then each of its ancestors."""
     while pid > 1 and (process := stat(pid)):
         yield process
         pid = process.parent
 
 
 def belongs_to_workload(pid: int, workload_id: str) -> bool:
-    """False also where the process is another user's, whose environment is unreadable."""
+    """Whether the process has the workload's variable.
+
+    False for another user's: it is unreadable.
+    """
     environment = read_text(f"/proc/{pid}/environ") or ""
     return f"{WORKLOAD_VARIABLE}={workload_id}" in environment.split("\0")
 
@@ -91,7 +94,10 @@ def sees_host_pids(root: str = "") -> bool:
 
 
 def user_name(uid: int) -> str:
-    """Remembered for up to a minute: a listing asks once per workload, perhaps over a network."""
+    """Return a user's name.
+
+    It is cached for up to a minute, since a listing asks once per workload, perhaps over a network.
+    """
     return _user_name(uid, int(time.monotonic() // 60))
 
 
@@ -120,7 +126,7 @@ class ProcessId(Struct, frozen=True):
         return self.boot_id == boot_id() and self.pid_namespace == pid_namespace()
 
     def stat(self) -> Stat | None:
-        """Its state, if it is running and can be seen from here."""
+        """Return its state, if it is running and can be seen from here."""
         process = stat(self.pid) if self.is_local else None
         if process and process.start_ticks == self.start_ticks and not process.exited:
             return process
@@ -146,7 +152,7 @@ class ProcessId(Struct, frozen=True):
 
 
 def _is_hidden(pid: int) -> bool:
-    """Under `hidepid`, another user's process exists but has no entry in procfs."""
+    """Whether the process exists with no entry in procfs, as another user's under `hidepid`."""
     try:
         os.kill(pid, 0)
     except PermissionError:
@@ -157,7 +163,7 @@ def _is_hidden(pid: int) -> bool:
 
 
 def descendants(roots: Iterable[int], table: Iterable[Stat]) -> list[Stat]:
-    """Zombies included, and gpuyard's helpers and all beneath them left out."""
+    """List the roots' descendants, with zombies, but not gpuyard's helpers and theirs."""
     children: dict[int, list[Stat]] = {}
     for process in table:
         if not process.is_helper:
@@ -169,7 +175,7 @@ def descendants(roots: Iterable[int], table: Iterable[Stat]) -> list[Stat]:
 
 
 def processes_of(workload_id: str, main: ProcessId | None) -> list[Stat]:
-    """A workload's processes once its keeper is gone: by session, by variable and by descent."""
+    """Find a workload's processes without its parent: by session, by variable and by descent."""
     main_pid = None
     if main and main.is_local:
         # The kernel reuses no pid while a session of that number has members.

@@ -30,7 +30,7 @@ def start_logging() -> None:
 
 
 def listen(address: str, option: str) -> socket.socket:
-    """`HOST:PORT`, where an empty host is every interface."""
+    """Listen on `HOST:PORT`, where an empty host is every interface."""
     host, colon, port = address.rpartition(":")
     host = host.strip("[]")
     if not (colon and port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
@@ -51,7 +51,7 @@ def plain(status: int, text: str) -> Reply:
 
 
 class _Server(ThreadingHTTPServer):
-    """Silent clients cost a bounded number of threads and descriptors."""
+    """An HTTP server in which silent clients cost a bounded number of threads and descriptors."""
 
     def __init__(self, opened: socket.socket, handler: type[BaseHTTPRequestHandler]) -> None:
         super().__init__(("", 0), handler, bind_and_activate=False)
@@ -73,7 +73,7 @@ class _Server(ThreadingHTTPServer):
 
 
 def answer_gets(opened: socket.socket, answer: Callable[[str, str], Reply]) -> None:
-    """For ever. `answer` gets the path, and the encodings that the client accepts."""
+    """Serve GET requests for ever. `answer` gets the path and the accepted encodings."""
 
     class Handler(BaseHTTPRequestHandler):
         timeout = _IDLE_SECONDS

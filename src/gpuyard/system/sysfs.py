@@ -26,13 +26,13 @@ def read_int(path: str, base: int = 10) -> int | None:
 
 
 def read_table(path: str) -> dict[str, int]:
-    """The numeric rows of a `name value` or `name: value` file."""
+    """Read the numeric rows of a `name value` or `name: value` file."""
     rows = (line.replace(":", " ").split() for line in (read_text(path) or "").splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
 def list_names(path: str) -> list[str]:
-    """A folder's entries, with `node2` before `node10`."""
+    """List a folder's entries, with `node2` before `node10`."""
     try:
         return sorted(os.listdir(path), key=lambda name: (len(name), name))
     except OSError:

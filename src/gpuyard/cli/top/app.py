@@ -255,7 +255,10 @@ class Top(App[None], inherit_bindings=False):
 
 
 def _why_not(status: Status) -> str:
-    """Commands go by name, and the caller may have a workload of the same name."""
+    """Say why the caller cannot act on a workload, or return nothing.
+
+    Commands go by name, and the caller may have a workload of the same name.
+    """
     if status.command is not None:
         return ""
     if status.backend == "kubernetes":

@@ -34,7 +34,7 @@ class Board:
         self.narrow(self.wanted)
 
     def narrow(self, wanted: str) -> None:
-        """The cursor stays on its workload wherever that goes."""
+        """Show only the rows with this text. The cursor stays on its workload."""
         chosen, self.wanted = self.chosen, wanted
         self._listings = listings(self._pen, self.look, wanted) if self.look else []
         self._items = [item for listing in self._listings for item in listing.items]
@@ -115,7 +115,7 @@ class Board:
 
 
 def _shared(height: int, asked: Sequence[int]) -> list[int]:
-    """Equal parts, and what a short list leaves goes to the longer ones."""
+    """Divide the height equally. What a short list leaves goes to the longer ones."""
     given = [0] * len(asked)
     for served, at in enumerate(sorted(range(len(asked)), key=asked.__getitem__)):
         given[at] = max(min(asked[at], height // (len(asked) - served)), 2)

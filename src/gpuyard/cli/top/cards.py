@@ -28,7 +28,7 @@ class Cards:
             marks.append(" " if percent is None else levels[level])
 
     def draw(self, width: int, height: int, marked_ids: Collection[str] = ()) -> list[Line]:
-        """To fit, they go side by side, then partitions fold into their cards, then some go."""
+        """Draw the cards. To fit, they go side by side, then partitions fold in, then some go."""
         if not self.views:
             return []
         cards = [view for view in self.views if view.device.id == view.card.id]

@@ -1,4 +1,4 @@
-"""Whatever could block runs as another gpuyard command, so the keys never wait for it."""
+"""The child commands that do whatever could block, so that the keys never wait for it."""
 
 import asyncio
 import signal
@@ -35,7 +35,7 @@ class Children:
         return await asyncio.create_subprocess_exec(*self._program, *words, **details)
 
     async def look(self) -> Overview | str:
-        """Or why there is none. A feed that has ended is started again by the next look."""
+        """Return an overview, or why there is none. A feed that has ended is started again."""
         try:
             feed = self._feed = self._feed or await self._start(
                 "top", "--feed", stdin=PIPE, stderr=DEVNULL, limit=_LONGEST_ANSWER_BYTES
@@ -55,7 +55,7 @@ class Children:
             await _end(self._feed)
 
     def act(self, command: str, status: Status, *flags: str) -> Awaitable[str]:
-        """Its error, if it fails. It starts at once, and goes on even if `top` ends first."""
+        """Start a command now, and return its error to await. It goes on even if `top` ends."""
         words = [*self._program, command, *flags, *_naming(status)]
         try:
             child = subprocess.Popen(

@@ -79,7 +79,7 @@ def length(line: Line) -> int:
 
 
 def apportion(sizes: Sequence[int], width: int) -> list[int]:
-    """Cells for each size. However small a part is, it shows."""
+    """Divide the cells among the sizes, so that a small part shows too."""
     total = sum(sizes)
     if not total:
         return [0] * (len(sizes) - 1) + [width]
@@ -117,7 +117,7 @@ class Column(Struct):
 
 
 class Table:
-    """As many of the columns as fit."""
+    """A table that shows as many of its columns as fit."""
 
     def __init__(self, pen: Pen, columns: Iterable[Column], width: int) -> None:
         self._pen = pen
@@ -149,7 +149,10 @@ class Table:
         )
 
     def row(self, at: int, *, is_chosen: bool = False) -> Line:
-        """A chosen row's pictures are left alone, since reversed they would say the opposite."""
+        """Draw a row.
+
+        A chosen row's pictures are not reversed, since that inverts their meaning.
+        """
         cells = []
         for column, width in zip(self._columns, self.widths, strict=True):
             if column.draw:

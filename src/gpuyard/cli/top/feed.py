@@ -19,7 +19,7 @@ _RECONCILE_SECONDS = 30
 
 
 def answer_requests(ctx: NodeContext) -> None:
-    """An answer is an `Overview`, or the text of an error."""
+    """Answer each line on stdin with an `Overview`, or the text of an error."""
     reconcile_at, session = 0.0, Session()
     with open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)

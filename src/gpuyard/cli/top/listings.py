@@ -38,7 +38,7 @@ class Listing:
         return [header, *(self._row(table, at, chosen) for at in shown)]
 
     def draw_with_notes(self, width: int, chosen: Item | None) -> list[Line]:
-        """Whole, with the last column in full under each row."""
+        """Draw the whole list, with the last column in full under each row."""
         table = Table(self._pen, self._columns[:-1], width - 1)
         lines = [[self._pen.span(" "), *table.header()]]
         for at, note in enumerate(self._notes):
@@ -58,7 +58,7 @@ class Listing:
 
 
 def listings(pen: Pen, look: Overview, wanted: str) -> list[Listing]:
-    """Of the rows that have the `wanted` text. An empty list is left out."""
+    """Build the lists of the rows that have the `wanted` text. An empty list is left out."""
 
     def matching(statuses: Iterable[Status]) -> list[Status]:
         return [x for x in statuses if not wanted or wanted.lower() in _searched(x).lower()]
@@ -162,7 +162,7 @@ def _queue(pen: Pen, statuses: Sequence[Status]) -> Listing:
 
 
 def _use(status: Status) -> tuple[int | None, int | None]:
-    """Used and granted bytes, over all its devices."""
+    """Return a workload's used and granted bytes, over all its devices."""
     grants = at_peak(status.grants)
     used = [grant.memory_used_bytes for grant in grants if grant.memory_used_bytes is not None]
     return sum(used) if used else None, sum(grant.memory_bytes or 0 for grant in grants) or None
@@ -183,7 +183,7 @@ def _devices(status: Status) -> str:
 
 
 def _age(status: Status) -> str:
-    """In minutes, so that a row is not sent again at every look."""
+    """Format a workload's age in minutes, so that its row is not sent again at every look."""
     seconds = (datetime.now(UTC) - (status.started_at or status.submitted_at)).total_seconds()
     hours, minutes = divmod(max(int(seconds), 0) // 60, 60)
     if hours >= 24:

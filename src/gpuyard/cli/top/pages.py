@@ -33,7 +33,7 @@ HELP = (
 
 
 class Page:
-    """`lines` is asked again at each drawing, with the width."""
+    """A scrolling page. `lines` is asked again at each drawing, with the width."""
 
     def __init__(self, title: str, lines: Callable[[int], list[Line]], *, follows: bool = False):
         self.title = title
@@ -66,7 +66,7 @@ def two_columns(pen: Pen, rows: Iterable[tuple[str, str]], width: int) -> list[L
 
 
 class Log:
-    """The last lines, without colours. Of a progress bar, only its latest state."""
+    """A log's last lines, without colours. Of a progress bar it keeps only the latest state."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

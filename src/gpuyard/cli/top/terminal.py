@@ -14,7 +14,7 @@ from gpuyard.cli.top.drawing import Line, length
 
 class LenientDriver(LinuxDriver):
     def run_input_thread(self) -> None:
-        """A terminal that is not UTF-8 sends bytes that would end the program."""
+        """Read the keys, and skip bytes that are not UTF-8, which would end the program."""
         while not self.exit_event.is_set():
             with suppress(UnicodeDecodeError):
                 super().run_input_thread()

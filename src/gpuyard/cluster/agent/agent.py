@@ -97,12 +97,16 @@ class Agent:
         )
 
     def _choosing(self, vendor: str) -> Choosing:
-        """With shares the extender is strict, and a refusal here would fail a placed pod."""
+        """Return how to choose a vendor's devices.
+
+        It is strict only for whole cards. With shares the extender is strict, and a refusal here
+        would fail a placed pod.
+        """
         choosing = self._config.choosing(vendor)
         return choosing if self._config.mode == "whole" else replace(choosing, strict=False)
 
     def allocate(self, vendor: str, ids: list[str]) -> str:
-        """It names no pod, so it decides nothing."""
+        """Answer `Allocate` with a new CDI name. The call names no pod, so it decides nothing."""
         self._warn_of_foreign(vendor, set(ids))
         if (choosing := self._choosing(vendor)).strict:
             self.scene().cards.check_strict(vendor, ids, choosing)
@@ -125,7 +129,11 @@ class Agent:
         raise GpuyardError(f"the kubelet does not say which container has {', '.join(ids)}")
 
     def _assignments_by_api(self) -> list[Assignment]:
-        """That names no init container, and ids alone would take one for the container after it."""
+        """List the assignments that the pod-resources API shows.
+
+        Pods whose init containers ask for devices are left out. The API names no init container,
+        and ids alone would take one for the container after it.
+        """
         uids = {
             pod.title: uid
             for uid, pod in self.pods.live().items()
@@ -154,7 +162,7 @@ class Agent:
         return bool(foreign)
 
     def check_kubelet(self) -> None:
-        """When a second plugin leaves, the kubelet drops our ids too, and does not tell us."""
+        """Register again if the kubelet has dropped our ids, as when a second plugin leaves."""
         serving = [plugin for plugin in self.plugins.values() if plugin.lost_at is None]
         if not serving or (allocatable := kubelet.allocatable(self._folders)) is None:
             return
@@ -275,7 +283,7 @@ class Agent:
             self._patched = texts, time.monotonic()
 
     def publish_slices(self) -> None:
-        """In the other modes there are none, so that no card is offered twice."""
+        """Publish the ResourceSlices. Only DRA mode has any, so that no card is offered twice."""
         if not self._own_node or (self.driver and self.driver.lost_at is not None):
             return
         devices = [] if self.pods.fault else self._for_slices
@@ -288,7 +296,7 @@ class Agent:
                 raise
 
     def slices_seen(self, is_missing: Callable[[str], bool]) -> None:
-        """A kubelet deletes them when it starts."""
+        """Have the slices published again if any is gone. A kubelet deletes them when it starts."""
         if any(map(is_missing, self._slice_uids)):
             self._in_slices = None
             self.wake()

@@ -52,7 +52,7 @@ def book(
     priority: int,
     plan: Callable[[Uses], Plan],
 ) -> Entry:
-    """A pod or a claim. The plan is made inside the transaction. Safe to repeat."""
+    """Book a pod or a claim. The plan is made inside the transaction. Safe to repeat."""
     began_at = time.monotonic()
     with ctx.ledger.transaction() as ledger:
         if entry := ledger.entries.get(uid):
@@ -110,7 +110,7 @@ def _placed(host: Host, uses: Uses, requests: Sequence[Request]) -> tuple[Grant,
 
 
 def as_granted(host: Host, uses: Uses, pod: Pod, grants: Sequence[Grant]) -> Plan:
-    """Each device by its id, with the very amounts that were planned for it."""
+    """Place each device by its id, with the very amounts that were planned for it."""
     for grant in (each for each in grants if each.planned_id not in host.by_id):
         raise GpuyardError(f"its grant names {grant.planned_id}, which this node does not offer")
     requests = [_request_for(grant, pod) for grant in grants]
@@ -118,7 +118,7 @@ def as_granted(host: Host, uses: Uses, pod: Pod, grants: Sequence[Grant]) -> Pla
 
 
 def as_running(host: Host, pod: Pod, grants: Sequence[Grant]) -> Plan:
-    """What another plugin has started holds its devices, whether or not there is room."""
+    """Take the grants of a pod that another plugin has started, whether or not there is room."""
     known = [each for each in grants if each.device_id in host.by_id or each.whole]
     labels = {slot.device.id: slot.label for slot in host.slots}
     labelled = [replace(g, device_label=labels.get(g.device_id, g.device_id)) for g in known]
@@ -148,7 +148,7 @@ def cards_in_use(cards: Cards, pod: Pod, assigned: Sequence[Assignment]) -> list
 def as_whole_cards(
     host: Host, uses: Uses, cards: Cards, pod: Pod, assigned: Sequence[Assignment], config: Config
 ) -> Plan:
-    """Those of the kubelet's ids that are idle, and others in place of the rest."""
+    """Choose the cards of the kubelet's ids that are idle, and others in place of the rest."""
     card_uses, roles = cards.uses(uses), pod.device_roles()
     requests, wishes, claimed = [], [], set()
     for each in sorted(assigned, key=lambda each: roles.get(each.container) == "init"):
@@ -177,7 +177,7 @@ def as_whole_cards(
 
 
 def _with_partitions(host: Host, of_cards: Sequence[Grant]) -> list[Grant]:
-    """A partitioned card is given as all of its partitions, or if it has none, as its largest."""
+    """Replace each partitioned card by all its partitions, or if it has none, by its largest."""
     grants: list[Grant] = []
     for grant in of_cards:
         every = Request(
@@ -190,7 +190,7 @@ def _with_partitions(host: Host, of_cards: Sequence[Grant]) -> list[Grant]:
 
 
 def by_pod(assigned: Sequence[Assignment], config: Config) -> Mapping[str, list[Assignment]]:
-    """Those of the resources that gpuyard serves."""
+    """Group by pod the assignments of the resources that gpuyard serves."""
     found: dict[str, list[Assignment]] = {}
     for each in (each for each in assigned if each.resource in config.vendor_of):
         found.setdefault(each.pod_uid, []).append(each)

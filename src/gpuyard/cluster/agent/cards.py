@@ -45,7 +45,10 @@ class Cards:
                 self.by_slot_id[name] = card
 
     def named_by(self, ids: Iterable[str]) -> list[str]:
-        """The distinct cards' ids. Other plugins' ids are a card's id or address, and a suffix."""
+        """List the distinct cards that these ids name.
+
+        Other plugins' ids are a card's id or address, and a suffix.
+        """
         found = []
         for each in sorted(ids):
             stems = {each, re.sub(r"(-|#|::)\d+$", "", each)}
@@ -53,7 +56,7 @@ class Cards:
         return list(dict.fromkeys(found))
 
     def uses(self, by_device: Uses) -> dict[str, Use]:
-        """A card is in use if any partition of it is."""
+        """Return each card's use. A card is in use if any partition of it is."""
         own = {card.id: use for card in self.inventory.devices if (use := by_device.get(card.id))}
         return own | {
             slot.card.id: use
@@ -80,7 +83,10 @@ class Cards:
         return placed if isinstance(placed, Refusal) else [grant.device_id for grant in placed]
 
     def check_strict(self, vendor: str, ids: Sequence[str], choosing: Choosing) -> None:
-        """The kubelet asks for no preference when it has only one answer."""
+        """Refuse ids that break strict placement.
+
+        The kubelet asks for no preference when it has only one answer.
+        """
         own = self.named_by(each for each in ids if each in self.by_slot_id)
         others = self.host.by_id.keys() - own
         if isinstance(found := self._place(vendor, len(own), (), others, choosing), Refusal):
@@ -97,7 +103,7 @@ class Cards:
         busy: Collection[str],
         choosing: Choosing,
     ) -> list[str]:
-        """A slot of each granted card if there is a grant, and else of the best idle cards."""
+        """Choose a slot of each granted card, or without a grant, of the best idle cards."""
         chosen = list(dict.fromkeys(must_include))
         for at, each in enumerate(chosen):
             if each not in self.by_slot_id or self.by_slot_id[each].vendor != vendor:

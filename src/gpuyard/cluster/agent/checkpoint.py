@@ -23,7 +23,7 @@ class _Checkpoint(Struct, rename="pascal"):
 
 
 def read(plugin_folder: str) -> Data | None:
-    """None if it is missing, or has a form that we do not know."""
+    """Read the checkpoint. None if it is missing, or has a form that we do not know."""
     try:
         with open(f"{plugin_folder}/kubelet_internal_checkpoint", "rb") as file:
             return msgspec.json.decode(file.read(), type=_Checkpoint).data

@@ -27,7 +27,7 @@ _ALL = "ALL"
 
 
 class Claims:
-    """A grant's `container` is a request of the claim, or all of them."""
+    """The node's DRA claims. A grant's `container` is a request of the claim, or all of them."""
 
     def __init__(self, api: Api, ctx: NodeContext, node: str, folders: Folders, pods: Pods) -> None:
         self._api, self._ctx, self._node, self._folders, self._pods = (
@@ -50,7 +50,7 @@ class Claims:
         return claim if claim.metadata.uid == uid else None
 
     def prepare(self, scene: Scene, namespace: str, name: str, uid: str) -> list[dict[str, object]]:
-        """Safe to repeat. Whatever a reboot has lost is made again."""
+        """Book a claim and write its CDI specs. A repeat makes again whatever a reboot has lost."""
         if (claim := self._read(namespace, name, uid)) is None:
             raise GpuyardError(f"there is no claim {namespace}/{name} with that UID")
         users = self._pods.among(claim.pod_uids)
@@ -71,7 +71,11 @@ class Claims:
         ]
 
     def _is_used_by_request(self, users: Sequence[Pod], namespace: str, name: str) -> bool:
-        """Two sets of limits could not both hold in one container."""
+        """Whether containers use the claim by request.
+
+        A container with several claims is refused, since two sets of limits could not both hold in
+        it.
+        """
         booked = {split(e.name) for e in self._ctx.ledger.read().bookings() if e.holder.pods}
         requests = []
         for pod, container in _claiming(users, name):
@@ -93,7 +97,7 @@ class Claims:
     def _book(
         self, scene: Scene, claim: Claim, grants: Sequence[Grant], users: Sequence[Pod]
     ) -> Entry:
-        """A record of an earlier allocation of the same claim gives way."""
+        """Book a claim, in place of any earlier allocation of it that differs."""
         old = self._ctx.ledger.read().entries.get(claim.metadata.uid)
         if old and _amounts(old.grants or ()) != _amounts(grants):
             self.unprepare(old.id)
@@ -111,7 +115,7 @@ class Claims:
         )
 
     def unprepare(self, uid: str) -> None:
-        """Safe for a claim that was never prepared."""
+        """Release a claim's booking, if it has one."""
         with self._pods.booking:
             with self._ctx.ledger.transaction() as ledger:
                 if (entry := ledger.entries.get(uid)) and entry.holder.pods:
@@ -119,7 +123,10 @@ class Claims:
             self._pods.sweep()
 
     def reconcile(self, scene: Scene) -> None:
-        """A kubelet prepares a claim only for a pod's sandbox, and can forget to unprepare it."""
+        """Bring booked claims in line with their pods.
+
+        A kubelet prepares a claim only for a pod's sandbox, and can forget to unprepare it.
+        """
         for entry in (each for each in self._ctx.ledger.read().bookings() if each.holder.pods):
             paths = (specs.path_of(self._folders, each) for each in _assignments(entry))
             with suppress(GpuyardError):
@@ -132,7 +139,7 @@ class Claims:
                             self._write(scene, now, users)
 
     def _pass_on(self, entry: Entry) -> None:
-        """To the pods that have joined the claim since, if there are any."""
+        """Pass a claim to the pods that have joined it since, or release it if there are none."""
         claim = self._read(*split(entry.name), entry.id)
         if users := self._pods.among(claim.pod_uids if claim else ()):
             holder = bookings.holder(self._folders, [pod.local_uid for pod in users])
@@ -147,7 +154,7 @@ def _lacks_partitions(scene: Scene, entry: Entry) -> bool:
 
 
 def _claiming(pods: Sequence[Pod], name: str) -> Iterator[tuple[Pod, Container]]:
-    """Main containers first."""
+    """Yield the containers that use a claim, each pod's main ones first."""
     for pod in pods:
         for container in (*pod.spec.containers, *pod.spec.init_containers):
             if any(own == name for own, _ in pod.claims_of(container)):

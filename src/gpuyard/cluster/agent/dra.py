@@ -117,7 +117,7 @@ class Driver:
     def _for_each(
         self, act: Callable[[Message], dict[str, object]], reply: str
     ) -> Callable[..., Message]:
-        """One claim's failure is that claim's answer."""
+        """Make a handler that applies `act` to each claim. A failure is that claim's answer."""
 
         def handle(request: Message, context: grpc.ServicerContext) -> Message:
             answers = []

@@ -22,7 +22,10 @@ class _Trouble(Struct):
 
 
 class Events:
-    """Any thread may add. One sends, so that no kubelet call waits for the API server."""
+    """A queue of events.
+
+    Any thread may add, and one sends, so no kubelet call waits for the API.
+    """
 
     def __init__(self, api: Api, node: str, wake: Callable[[], None]) -> None:
         self._api, self._node, self._wake = api, node, wake
@@ -50,7 +53,7 @@ class Events:
         self._wake()
 
     def trouble(self, pod: Pod, reason: str, message: str, evict_after_seconds: float) -> None:
-        """One event, however often it is reported."""
+        """Report a pod's trouble in one event, however often it is seen, and set when to evict."""
         if pod.local_uid not in self._troubles:
             self._troubles[pod.local_uid] = _Trouble(
                 pod, reason, time.monotonic() + evict_after_seconds

@@ -68,7 +68,7 @@ class Hardware:
         return self.inventory
 
     def without_ended(self) -> Inventory:
-        """The latest look, less the processes that have ended since, as a released pod's have."""
+        """Return the latest inventory, less the processes that have ended since it was read."""
 
         def now(device: Device) -> Device:
             reading, root = device.reading, (self._settings.sysroot or "").rstrip("/")
@@ -108,7 +108,7 @@ class Hardware:
         self._xids[card_id] = xid, time.monotonic() + self._config.recovery_seconds
 
     def _keep_listening(self) -> None:
-        """Not while a card waits for repair: an open NVML keeps it from being reset."""
+        """Listen for Xids, but not while a card awaits repair: an open NVML prevents a reset."""
         cards = [card for card in self.found.devices if card.vendor == "nvidia"]
         is_due = (
             cards
@@ -130,7 +130,10 @@ class Hardware:
 
 
 def _with_missing(cards: list[Device], before: Inventory, reasons: dict[str, str]) -> list[Device]:
-    """A card that no longer answers has no id, so it is known by its index."""
+    """Add the cards that have vanished, as unhealthy.
+
+    One that no longer answers has no id, so it is known by its index.
+    """
     ids, known = {card.id for card in cards}, {card.id for card in before.devices}
     newcomers = {(card.vendor, card.index): card for card in cards if card.id not in known}
     for old in (card for card in before.devices if card.id not in ids):

@@ -13,7 +13,7 @@ _CALL_SECONDS = 3
 
 
 class Folders(Struct, frozen=True, kw_only=True):
-    """A pod mounts each where the host has it, but for the host's root."""
+    """The host's folders that the agent uses. Its pod mounts each in place, but for the root."""
 
     host_root: str
     kubelet_root: str
@@ -31,7 +31,7 @@ class Assignment(Struct, frozen=True):
 
 
 def assignments(folders: Folders) -> list[Assignment] | None:
-    """None if the checkpoint is missing, or has a form that we do not know."""
+    """List the checkpoint's assignments. None if it is missing, or has an unknown form."""
     if (data := checkpoint.read(folders.plugin_folder)) is None:
         return None
     try:
@@ -68,13 +68,19 @@ def _by_resource(devices: wire.Message) -> dict[str, set[str]]:
 
 
 def allocatable(folders: Folders) -> dict[str, set[str]] | None:
-    """The ids that it takes for healthy, by resource. None if it does not answer."""
+    """Return the ids that the kubelet takes for healthy, by resource.
+
+    None if it does not answer.
+    """
     reply = _ask(folders, "GetAllocatableResources", "Allocatable")
     return None if reply is None else _by_resource(reply.devices)
 
 
 def listed(folders: Folders) -> Iterator[tuple[str, str, str, frozenset[str]]]:
-    """By its public API: namespace/pod, container, resource and ids. It omits init containers."""
+    """Yield namespace/pod, container, resource and ids from the pod-resources API.
+
+    That omits init containers.
+    """
     reply = _ask(folders, "List", "PodList")
     for pod in reply.pods if reply else ():
         for container in pod.containers:

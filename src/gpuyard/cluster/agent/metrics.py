@@ -12,7 +12,7 @@ from gpuyard.node.context import NodeContext
 
 
 def as_the_agent_sees(fresh: Inventory, known: Inventory, config: Config) -> Inventory:
-    """It remembers Xids and the cards that have vanished, and leaves the excluded ones out."""
+    """Add the faults that the agent remembers, such as Xids, and leave out the excluded cards."""
     cards = {
         card.id: card
         for card in fresh.devices

@@ -32,7 +32,7 @@ class Handler(Protocol):
     ) -> list[str]: ...
 
     def allocate(self, vendor: str, ids: list[str]) -> str:
-        """The name of a CDI device that does not exist yet."""
+        """Return the name of a CDI device that does not exist yet."""
 
     def pre_start(self, vendor: str, ids: list[str]) -> None: ...
 
@@ -65,7 +65,10 @@ class Plugin:
             self._changed.notify_all()
 
     def keep_registered(self) -> None:
-        """For ever. A kubelet that restarts ends our stream and deletes our socket."""
+        """Keep the plugin registered for ever.
+
+        A kubelet that restarts ends our stream and deletes our socket.
+        """
         problem = ""
         while True:
             with self._changed:

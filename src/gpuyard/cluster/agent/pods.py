@@ -103,7 +103,10 @@ class Pods:
             return {uid: pod for uid, pod in self._pods.items() if not pod.has_ended}
 
     def among(self, uids: Collection[str]) -> list[Pod]:
-        """Those of them that live on this node. The kubelet may know of one a moment before us."""
+        """Return this node's live pods with these UIDs.
+
+        It waits briefly, since the kubelet may know of one a moment before us.
+        """
         with self._arrived:
             self._arrived.wait_for(
                 lambda: not uids or self._pods.keys() & uids, _CLAIM_WAIT_SECONDS
@@ -111,7 +114,7 @@ class Pods:
             return [pod for uid, pod in self.live().items() if uid in uids]
 
     def next_granted(self, scene: Scene, vendor: str, size: int, wait_seconds: float) -> list[str]:
-        """A guess at the cards of the container that the kubelet is admitting."""
+        """Guess the cards of the container that the kubelet is admitting."""
         resource = self._config.rows[vendor].resources.count
         assigned = kubelet.assignments(self._folders) or ()
         done = {(each.pod_uid, each.container) for each in assigned if each.resource == resource}
@@ -137,7 +140,11 @@ class Pods:
     def prepare(
         self, scene: Scene, starting: Sequence[Assignment], of_pod: Sequence[Assignment]
     ) -> None:
-        """An init container and the one that reuses its ids cannot be told apart, so both are."""
+        """Book a pod, and write the specs of its starting containers.
+
+        An init container and the one that reuses its ids cannot be told apart, so both are
+        prepared.
+        """
         uid = starting[0].pod_uid
         has_specs = all(os.path.exists(specs.path_of(self._folders, each)) for each in starting)
         if uid not in self._pods and has_specs and uid in self._ctx.ledger.read().entries:
@@ -168,7 +175,7 @@ class Pods:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """A missing library or a full disk would fail the next pod too, so none should be sent."""
+        """Pause the node after a failure that the next pod would meet too, such as a full disk."""
         try:
             yield
         except (CannotStart, StateError, OSError) as error:
@@ -224,7 +231,7 @@ class Pods:
         )
 
     def _release_ended(self) -> dict[str, Entry]:
-        """Gives the pods that stay booked."""
+        """Release the pods that have ended, and return those that stay booked."""
         booked = {e.id: e for e in self._ctx.ledger.read().bookings() if e.pod_uids == (e.id,)}
         for uid, entry in list(booked.items()):
             pod = self._pods.get(uid)
@@ -243,7 +250,10 @@ class Pods:
         return gone_seconds > _ORPHAN_SECONDS and not any(is_in_cgroups(entry, x) for x in cgroups)
 
     def reconcile(self, scene: Scene) -> None:
-        """A grant is booked as soon as it is seen, so that no local job takes it during a pull."""
+        """Bring the ledger in line with the pods.
+
+        A grant is booked as soon as it is seen, so that no local job takes it during a pull.
+        """
         with self.booking:
             booked, live = self._release_ended(), self.live()
             assigned = bookings.by_pod(kubelet.assignments(self._folders) or (), self._config)
@@ -278,7 +288,7 @@ class Pods:
                 self._events.trouble(pod, _BYPASSED, message, 0)
 
     def check_shares(self, scene: Scene, entries: Sequence[Entry]) -> None:
-        """Against the driver's own figures, as a keeper does for a local job."""
+        """Check each pod's use against the driver's figures, as a keeper does for a local job."""
         terms, live = self._ctx.settings.share_terms(), self.live()
         self._overuse_checks = {
             e.id: self._overuse_checks[e.id] for e in entries if e.id in self._overuse_checks

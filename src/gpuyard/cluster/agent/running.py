@@ -55,7 +55,10 @@ class _Loop:
         return "" if is_ready or path == "/healthz" else "the agent is starting"
 
     def attempt(self, name: str, work: Callable[[], None]) -> bool:
-        """A failure is logged once, and holds up nothing else."""
+        """Do one piece of work, and return whether it succeeded.
+
+        A repeated failure is logged once.
+        """
         self._ticked_at = time.monotonic()
         try:
             work()

@@ -100,7 +100,7 @@ def _counters(places: Iterable[Place]) -> Json:
 
 
 def contents(offers: Sequence[Offer], counting: Counting) -> Iterator[Json]:
-    """What each slice holds. Partitions that are yet to be made draw on their card's counters."""
+    """Yield what each slice holds. Partitions yet to be made draw on their card's counters."""
     plain, by_card = [], dict[str, list[tuple[Json, Place]]]()
     for offer in offers:
         if offer.place:
@@ -154,7 +154,10 @@ def _slices(node: Object, held: Sequence[Json], generation: int) -> Iterator[Jso
 
 
 def _counting(api: Api, node: Object, offers: Sequence[Offer]) -> Counting:
-    """By a dry run. A server without partitionable devices drops the counters and says nothing."""
+    """Find by a dry run how the server takes counters.
+
+    One without partitionable devices drops them and says nothing.
+    """
     if not (planned := [each for each in offers if each.place][:1]):
         return "none"
     (trial,) = _slices(node, list(contents(planned, "together")), 1)
@@ -168,7 +171,7 @@ def _counting(api: Api, node: Object, offers: Sequence[Offer]) -> Counting:
 
 
 def publish(api: Api, node: Object, devices: Sequence[Offer]) -> list[str]:
-    """A new generation, whose UIDs it gives, and then the end of the old one."""
+    """Publish a new generation of slices, delete the old one, and return the new UIDs."""
     old: list[Published] = []
     try:
         api.list_into(PATH, selector(node.metadata.name), Published, old.append)

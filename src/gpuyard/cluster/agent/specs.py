@@ -38,7 +38,7 @@ def write(
     container: Container,
     pod: Pod,
 ) -> None:
-    """Before every start of the container, so that what a reboot lost is made again."""
+    """Write a container's CDI spec. It is done at every start, since a reboot loses it."""
     grants = [grant for grant in entry.grants or () if grant.container == assigned.container]
     if not grants:
         raise GpuyardError(f"its grant has nothing for container {assigned.container}")

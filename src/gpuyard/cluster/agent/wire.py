@@ -93,7 +93,7 @@ def channel_to(socket_path: str) -> grpc.Channel:
 
 
 def call(socket_path: str, method: str, request: Message, reply: str, seconds: float) -> Message:
-    """On a connection of its own, since the kubelet may have been replaced."""
+    """Make one call on a connection of its own, since the kubelet may have been replaced."""
     with channel_to(socket_path) as channel:
         return channel.unary_unary(method, _encode, kind_of(reply).FromString)(request, seconds)
 
@@ -103,7 +103,7 @@ def service(
     methods: Mapping[str, tuple[str, Callable[..., Message]]],
     streams: Mapping[str, tuple[str, Callable[..., Message]]],
 ) -> grpc.GenericRpcHandler:
-    """Each method has its request's type and its function."""
+    """Build a gRPC service. Each method has its request's type and its function."""
     kinds = (
         (methods, grpc.unary_unary_rpc_method_handler),
         (streams, grpc.unary_stream_rpc_method_handler),

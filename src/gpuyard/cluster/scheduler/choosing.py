@@ -1,4 +1,4 @@
-"""A node and devices for a pod, or what it lacks on each node."""
+"""The choice of a node and devices for a pod, or what it lacks on each node."""
 
 import re
 import time
@@ -48,7 +48,7 @@ class Chooser:
         self._seen: dict[str, None] = {}
 
     def requests(self, wish: Wish, ruled_out: Collection[str] = ()) -> tuple[Request, ...]:
-        """With its filters on types turned into the names of the cluster's models."""
+        """Return the pod's requests, with its type filters turned into the cluster's models."""
         if not (wish.types or ruled_out):
             return wish.requests
         kinds = {(slot.device.vendor, slot.device.name) for slot in self._state.fleet.kinds if slot}
@@ -58,7 +58,7 @@ class Chooser:
         return tuple(replace(each, models=tuple(allowed or [""])) for each in wish.requests)
 
     def learn(self, uid: str, needs: Pod, wish: Wish) -> None:
-        """From each pod once, however often it is tried."""
+        """Let the policy learn from a pod once, however often it is tried."""
         if uid not in self._seen and wish.requests:
             self._seen[uid] = None
             if len(self._seen) > _MOST_REMEMBERED_PODS:
@@ -141,7 +141,7 @@ def _shape(needs: Pod, requests: Sequence[Request]) -> Pod:
 
 
 def obstacle(node: NodeState | None, wish: Wish) -> str:
-    """What keeps the pod from the node, however much room it has."""
+    """Say what keeps the pod from the node, however much room it has."""
     if node is None or node.host is None:
         return node.problem if node else NO_AGENT
     for request in wish.requests:

@@ -69,7 +69,7 @@ class Extender:
         self.timings, self.bindings = Timings(), {"bound": 0, "failed": 0}
 
     def filter(self, args: FilterArgs) -> Reply:
-        """Gives one node, on which the pod's devices are reserved."""
+        """Answer with one node, on which the pod's devices are reserved."""
         if not self.is_ready:
             return {"Error": _NOT_READY}
         began_at = time.monotonic()
@@ -97,7 +97,7 @@ class Extender:
     def _reserve(
         self, pod: objects.Pod, names: Sequence[str]
     ) -> Placement | dict[str, Lack] | None:
-        """None for a pod that asks for no device."""
+        """Reserve devices, or say what each node lacks. None for a pod that asks for no device."""
         self.state.unreserve(pod.metadata.uid)
         try:
             wish = wish_of(pod, self.config)
@@ -119,7 +119,10 @@ class Extender:
             remind(self._api, uid, path)
 
     def bind(self, args: BindArgs) -> Reply:
-        """The one write. The API server copies the Binding's annotation to the pod."""
+        """Bind the pod to its node in one write.
+
+        The API server copies the annotation to the pod.
+        """
         path = objects.pod_path(args.pod_namespace, args.pod_name)
         try:
             grants = self._hold(args)
@@ -160,7 +163,7 @@ class Extender:
             return resident.grants
 
     def _choose_again(self, args: BindArgs, path: str) -> Sequence[Grant]:
-        """The reservation ran out while volumes were made, or was another process's."""
+        """Reserve anew for a pod whose reservation has run out, or was another process's."""
         if not self.is_ready:
             raise GpuyardError(_NOT_READY)
         pod = self._api.get(path, objects.Pod)
@@ -195,7 +198,10 @@ class Extender:
 
 
 def _refusal(lacks: dict[str, Lack], may_clear: bool) -> Reply:
-    """A refused pod waits for an event. Where only time can help, an error has it tried again."""
+    """Build the reply for a pod that fits nowhere.
+
+    A refused pod waits for an event. Where only time can help, an error has it tried again.
+    """
     passing = (x for x in lacks.values() if x.reason == SHUNNED or (may_clear and not x.is_lasting))
     # kube-scheduler takes a reason as a format string for its event, but not for the pod's status.
     said = {lack: lack.reason.replace("%", " percent") for lack in set(lacks.values())}

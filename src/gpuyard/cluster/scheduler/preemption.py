@@ -15,7 +15,10 @@ from gpuyard.placement.refusal import Refusal
 def victims_on(
     state: State, node: NodeState, requests: Sequence[Request], pod: Pod, given: Sequence[str]
 ) -> list[str] | None:
-    """Those given and as few more as will do, the least important first. None if none would do."""
+    """Return the given victims and as few more as make room, least important first.
+
+    None if no victims would do.
+    """
     found = state.fleet.node_at(state.fleet.row_of[node.name])
     namespace, priority = pod.metadata.namespace, pod.spec.priority
     outside: Mapping[str, Use] = found.outside

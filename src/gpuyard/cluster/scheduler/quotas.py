@@ -17,7 +17,7 @@ _COMPUTE_KEYS = {name: f"limits.{vendor.resources.compute}" for name, vendor in 
 
 
 def _at_peak(amounts: Iterable[tuple[str, Role, str, int]]) -> Charge:
-    """Of each container's name and role, a key and an amount."""
+    """Sum a pod's amounts at its peak. Each has a container's name and role, a key and a size."""
     sidecars: Counter[str] = Counter()
     mains: Counter[str] = Counter()
     inits: dict[str, Counter[str]] = {}
@@ -45,7 +45,10 @@ def charge_of_grants(grants: Sequence[Grant], host: Host) -> Charge:
 
 
 def least_charge(requests: Sequence[Request]) -> Charge:
-    """Before the cards are known, a percentage of memory costs at least 1 MiB."""
+    """Return the least that a pod can be charged.
+
+    Before its cards are known, a percentage of memory costs 1 MiB.
+    """
 
     def amounts() -> Iterator[tuple[str, Role, str, int]]:
         for each in requests:
@@ -103,7 +106,7 @@ class Quotas:
                 del self._used[namespace]
 
     def rows(self) -> Iterator[tuple[str, str, int, int]]:
-        """Namespace, resource, what is used, and the tightest limit."""
+        """Yield the namespace, resource, amount used and tightest limit of each quota key."""
         for namespace, quotas in self._hard.items():
             every = [limits for _, limits in quotas.values()]
             used = self._used.get(namespace, Counter())
@@ -115,7 +118,7 @@ class Quotas:
         return any(limits for _, limits in self._hard.get(namespace, {}).values())
 
     def excess(self, namespace: str, charge: Charge) -> str:
-        """Which quota it would exceed, or nothing."""
+        """Say which quota the charge would exceed, or return nothing."""
         used = self._used.get(namespace, Counter())
         for name, limits in self._hard.get(namespace, {}).values():
             for key, amount in charge:

@@ -1,4 +1,4 @@
-"""Having a refused pod tried again when kube-scheduler would leave it for five minutes.
+"""Retries for refused pods that kube-scheduler would otherwise leave for five minutes.
 
 It retries at each event, but may hear of one before we do, and hears nothing of quotas.
 """
@@ -19,7 +19,7 @@ _MOST_REMEMBERED = 10_000
 
 
 class Requeuer:
-    """`changes` counts whatever may have made room."""
+    """The refused pods that may need another try. `changes` counts whatever may have made room."""
 
     def __init__(self) -> None:
         # By UID, oldest first: the pod's path, and the count when it was refused.
@@ -36,7 +36,10 @@ class Requeuer:
                 del self._refused[next(iter(self._refused))]
 
     def take_due(self, changes: int) -> dict[str, str]:
-        """Paths by UID. A cluster that is not quiet will have them tried without our help."""
+        """Take the pods that are due another try, as paths by UID.
+
+        None is due until the cluster is quiet, since any event has them tried anyway.
+        """
         was_quiet, self._quiet_at = self._quiet_at == changes, changes
         if not was_quiet:
             return {}
@@ -45,7 +48,7 @@ class Requeuer:
 
 
 def remind(api: Api, uid: str, path: str) -> None:
-    """Any change to a pod has it tried again, and a scheduler may write its status."""
+    """Have a pod tried again by touching its status, which a scheduler may write."""
     now = datetime.now(UTC).isoformat(timespec="seconds")
     body = {"metadata": {"uid": uid, "annotations": {annotations.RETRIED: now}}}
     try:

@@ -45,7 +45,7 @@ _KEEP_ALIVE_SECONDS = 120
 
 
 def follow_cluster(api: Api, extender: Extender) -> None:
-    """Nodes come first, so that each pod is booked once."""
+    """Follow the cluster's changes. Nodes come first, so that each pod is booked once."""
     state, stop = extender.state, threading.Event()
     earlier: deque[tuple[str, Pod, Wish]] = deque(maxlen=_PODS_TO_LEARN_FROM)
 
@@ -125,7 +125,7 @@ def keep_reminding(extender: Extender) -> None:
 def route(
     path: str, kind: type[T], answer: Callable[[T], object], pool: ThreadPoolExecutor | None = None
 ) -> Route:
-    """With a pool, for an answer that waits for the API server."""
+    """Make a JSON route. An answer that waits for the API server runs in `pool`."""
     decoder = msgspec.json.Decoder(kind)
 
     async def handle(request: Request) -> Response:
@@ -208,7 +208,7 @@ def serve(
     tls: tuple[str, str, str] | None,
     endpoint: Endpoint | None = None,
 ) -> None:
-    """`tls` is the webhook's address, certificate and key."""
+    """Run the extender and the webhook. `tls` is the webhook's address, certificate and key."""
     extender, opened = Extender(api, config), listen(address, "--listen")
     if not ipaddress.ip_address(opened.getsockname()[0]).is_loopback:
         raise InvalidInput(

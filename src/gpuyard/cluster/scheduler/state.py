@@ -1,4 +1,4 @@
-"""The cluster as the extender knows it: all from pods and nodes, but for short reservations."""
+"""The extender's view of the cluster: what pods and nodes say, plus its own short reservations."""
 
 import sys
 import time
@@ -62,7 +62,7 @@ class NodeState(Struct, kw_only=True):
     whole_hash: int = 0
 
     def grants_of(self, key: str) -> Sequence[Grant]:
-        """A pod's own word counts, or else the ledger's, which outlasts a pod that vanishes."""
+        """Return a pod's own grants, or else the ledger's, which outlast a pod that vanishes."""
         resident = self.pods.get(key)
         own = resident.grants if resident else ()
         if resident and resident.by_hami and self.host:
@@ -88,7 +88,7 @@ def _bounded(amount: Decimal | None) -> int:
 
 
 class State:
-    """Its callers take turns."""
+    """The cluster's nodes, pods and reservations. Its callers take turns."""
 
     def __init__(self, quotas: Quotas) -> None:
         self.fleet, self.quotas = Fleet(), quotas
@@ -104,7 +104,7 @@ class State:
 
     @property
     def changes(self) -> int:
-        """Rises with whatever may have made room."""
+        """A count that rises with whatever may have made room."""
         return self._changes + self.quotas.changes
 
     def _node(self, name: str) -> NodeState:
@@ -207,7 +207,7 @@ class State:
         return self._settle(pod, pod.spec.node_name, grants, () if grants else hami.placed_on(pod))
 
     def _end(self, uid: str, name: str) -> None:
-        """Its agent hears of this before any later pod, so the room is free without its word."""
+        """Free an ended pod's room at once. Its agent hears of the end before any later pod."""
         if (node := self.nodes.get(name)) and node.grants_of(uid):
             self._ended[uid] = None
             if len(self._ended) > _MOST_REMEMBERED_ENDS:
@@ -230,7 +230,7 @@ class State:
             self.release(uid)
 
     def expire(self) -> bool:
-        """True if a choice is left that should have been bound by now."""
+        """Release expired reservations. True if one is left that should have been bound by now."""
         now = time.monotonic()
         for uid in [uid for uid, until in self.reserved.items() if until <= now]:
             self.release(uid)

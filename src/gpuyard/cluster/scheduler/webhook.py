@@ -145,7 +145,7 @@ def _appending(path: str, item: object, *, is_first: bool) -> Patch:
 
 
 def _filled_in(pod: Pod, requests: Sequence[Request], config: Config) -> Iterator[Patch]:
-    """The count, without which the kubelet would not call the agent, and memory in MiB."""
+    """Yield patches for the count, which makes the kubelet call the agent, and memory in MiB."""
     for place, container, _ in pod.members():
         given = container.resources
         changed = {}

@@ -30,7 +30,7 @@ _APU_TARGETS = {
 
 
 def find_folder(root: str, node: Node) -> str:
-    """The card's PCI folder. It need not exist: every value read from it is optional."""
+    """Return the card's PCI folder. It need not exist: every value read from it is optional."""
     drm = f"{root}/sys/class/drm"
     by_address = pci.device_folder(root, node.pci_address)
     for folder in (f"{drm}/renderD{node.get('drm_render_minor')}/device", by_address):
@@ -56,7 +56,7 @@ def product_name(root: str, folder: str, node: Node) -> str:
 
 
 def with_state(card: Device, folder: str, node: Node) -> Device:
-    """`card.memory_bytes` comes in as KFD's figure."""
+    """Add the card's memory, readings and health. `card.memory_bytes` comes in as KFD's figure."""
     vram_bytes = read_int(f"{folder}/mem_info_vram_total")
     system_bytes = read_int(f"{folder}/mem_info_gtt_total")
     # An APU's VRAM is a small carve-out, and compute then uses the pool in system memory.

@@ -18,7 +18,10 @@ class Node(Struct, frozen=True):
     properties: dict[str, int]
 
     def get(self, name: str) -> int:
-        """KFD writes 0 for unknown, and old kernels leave properties out."""
+        """Return a property, or 0.
+
+        KFD writes 0 for unknown, and old kernels leave properties out.
+        """
         return self.properties.get(name, 0)
 
     @property
@@ -33,7 +36,7 @@ class Node(Struct, frozen=True):
 
     @property
     def pci_address(self) -> str:
-        """Of the card. A partition's number takes the place of the PCI function."""
+        """The card's address. In KFD, a partition's number takes the place of the PCI function."""
         location = self.get("location_id")
         function = 0 if self.can_be_partitioned else location & 7
         bus, slot = location >> 8 & 0xFF, location >> 3 & 0x1F
@@ -46,7 +49,10 @@ class Node(Struct, frozen=True):
 
     @property
     def compute_unit_group(self) -> int:
-        """RDNA pairs its units. On CDNA, a mask's bits go to the compute dies in turn."""
+        """The number of compute units that must be masked together.
+
+        RDNA pairs its units. On CDNA, a mask's bits go to the compute dies in turn.
+        """
         dies = self.get("num_xcc") or 1
         return dies * (2 if self.get("gfx_target_version") >= 100000 else 1)
 
@@ -63,7 +69,10 @@ class Node(Struct, frozen=True):
             yield read_table(f"{self.folder}/{kind}/{name}/properties")
 
     def process_memory(self, root: str) -> dict[int, int] | None:
-        """Bytes by pid. A process has a file for every node, whether it uses that one or not."""
+        """Return the bytes in use, by pid.
+
+        A process has a file for every node, even an unused one.
+        """
         gpu_id = read_int(f"{self.folder}/gpu_id")
         if gpu_id is None:
             return None
@@ -73,7 +82,10 @@ class Node(Struct, frozen=True):
 
 
 def read_nodes(root: str) -> tuple[list[Node], list[str]]:
-    """The nodes, and what is wrong with the others. A container may read only its own."""
+    """Return the readable nodes, and what is wrong with the others.
+
+    A container may read only its own.
+    """
     folder = f"{root}{KFD}/topology/nodes"
     nodes, problems = [], []
     for name in filter(str.isdecimal, list_names(folder)):
@@ -88,7 +100,7 @@ def read_nodes(root: str) -> tuple[list[Node], list[str]]:
 
 
 def selectors(gpu_nodes: list[Node]) -> dict[int, str]:
-    """ROCr's name for each node: its UUID, or its position where that is missing or shared."""
+    """Return ROCr's name for each node: its UUID, or its position if that is missing or shared."""
     counts = Counter(node.get("unique_id") for node in gpu_nodes)
     return {
         node.number: f"GPU-{node.get('unique_id'):016x}"

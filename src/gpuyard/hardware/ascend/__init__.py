@@ -111,7 +111,10 @@ def _selectable(card: Device, logic_id: int) -> Device:
 
 
 def _is_npu(library: Binding, *address: int) -> bool:
-    """A board has controllers too. A unit that will not say is kept, so that its fault shows."""
+    """Whether a unit is an NPU and not a controller.
+
+    One that will not say is kept, so that its fault shows.
+    """
     try:
         return library.require(c_uint, "get_device_type", *address).value == dcmi.NPU_UNIT
     except CallFailed:
@@ -119,7 +122,7 @@ def _is_npu(library: Binding, *address: int) -> bool:
 
 
 def _in_logic_order(listed: list[_Listed]) -> list[_Listed]:
-    """A chip without a logic id gets an index that no other has."""
+    """Sort the chips by logic id. One that lacks it gets an index that no other has."""
     taken = {card.selector for _, card in listed}
     spare = (index for index in count() if str(index) not in taken)
     numbered = []

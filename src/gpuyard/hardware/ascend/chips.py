@@ -25,7 +25,7 @@ _MOST_PROCESSES = 1024
 
 
 class Chip:
-    """`address` holds the first arguments of every call about it."""
+    """A reader of one chip. `address` holds the first arguments of every call about it."""
 
     def __init__(
         self, library: Binding, interface: dcmi.Interface, address: tuple[int, ...]
@@ -81,7 +81,7 @@ class Chip:
         return card
 
     def _near_cpus(self, card: Device) -> Device:
-        """For a chip that is not on the PCI bus."""
+        """Add the nearest CPUs and NUMA node of a chip that is not on the PCI bus."""
         text = create_string_buffer(4096)
         outputs = text, byref(c_int(len(text)))
         if card.cpus or not self.library.ask(self.interface.cpus, *self.address, *outputs):

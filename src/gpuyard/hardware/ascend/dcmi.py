@@ -41,7 +41,7 @@ PATH_SYS, PATH_PHB, PATH_HCCS, PATH_PXB, PATH_PIX, PATH_SIO, PATH_HCCS_SWITCH, P
 
 
 class Interface(Struct, frozen=True, kw_only=True):
-    """What the two name differently. Of several names, the newest comes first."""
+    """The names that differ between DCMI's two interfaces. Of several, the newest comes first."""
 
     prefix: str
     chip_info: tuple[str, ...]
@@ -78,7 +78,7 @@ V2 = Interface(
 
 
 class ChipInfo(Structure):
-    """The older call fills all but the last field."""
+    """A chip's names. The older call fills all but the last field."""
 
     _fields_ = (
         ("_type", c_char * 32),

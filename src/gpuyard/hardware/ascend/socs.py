@@ -14,7 +14,7 @@ _VARIANTS = (
 
 
 def soc_name(chip_name: str, model_number: str | None) -> str:
-    """Chips from the A3 on say "Ascend" themselves, and give their model apart."""
+    """Return the SoC's name. Chips from the A3 on say "Ascend", and give their model apart."""
     if not chip_name.startswith("Ascend"):
         return f"Ascend{chip_name}"
     is_apart = model_number and model_number.isdecimal() and "_" not in chip_name

@@ -22,7 +22,7 @@ def _blank(kind: type[_Answer]) -> _Answer:
 
 
 def _id_of(uuid: bytes) -> str | None:
-    """As Cambricon's own tools write it."""
+    """Return a card's id as Cambricon's own tools write it."""
     text = decode(uuid)
     return text and f"MLU-{text}"
 
@@ -34,7 +34,7 @@ class Card:
         self.is_identified = False
 
     def get(self, kind: type[_Answer], function: str, *arguments: object) -> _Answer | None:
-        """CNDev takes the output first, and then the device."""
+        """Make a query, and return None if it fails. CNDev takes the output before the device."""
         output = _blank(kind)
         is_filled = self._library.ask(function, byref(output), self.handle, *arguments)
         return output if is_filled else None
@@ -132,7 +132,7 @@ class Card:
         raise DriverError(f"the driver reports a fault{detail}")
 
     def far_ends(self) -> Counter[str | None]:
-        """Its MLU-Links that are up, by the id of the card where they end."""
+        """Count the MLU-Links that are up, by the id of the card where they end."""
         ends: Counter[str | None] = Counter()
         if not self._library.exports("GetMLULinkPortNumber"):
             return ends

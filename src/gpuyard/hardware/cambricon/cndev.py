@@ -37,7 +37,7 @@ PATH_BOARD, PATH_SWITCH, PATH_SWITCHES, PATH_HOST_BRIDGE, PATH_CPU, PATH_SYSTEM 
 
 
 class Number(Structure):
-    """The many that hold a version and one value."""
+    """The layout of the many structures that hold a version and one value."""
 
     _fields_ = (("version", c_int), ("value", c_int))
 

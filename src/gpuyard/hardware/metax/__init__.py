@@ -50,7 +50,10 @@ def detect(probe: Probe) -> Detection:
 
 
 def _is_split(library: Binding, number: int) -> bool:
-    """Then its virtual functions are the devices, and its memory must not count twice."""
+    """Whether a card has virtual functions.
+
+    They are then the devices, and its memory must not count twice.
+    """
     info = library.get(api.DeviceInfo, "GetDeviceInfo", number)
     if info is None or info.mode != api.PHYSICAL_FUNCTION:
         return False
@@ -59,7 +62,7 @@ def _is_split(library: Binding, number: int) -> bool:
 
 
 def _limited_addresses(library: Binding) -> list[str | None]:
-    """Of the cards that the driver could not start, which the count leaves out."""
+    """List the addresses of the cards that the driver could not start, and does not count."""
     listed = library.get(api.DeviceIds, "GetAllLimitedDevices") or api.DeviceIds()
     numbers = listed.ids[: checked_count(listed.count, "failed cards", api.MOST_LISTED_IDS)]
     infos = (library.get(api.DeviceInfo, "GetLimitedDeviceInfo", number) for number in numbers)

@@ -83,7 +83,7 @@ class LinkEnd(Structure):
 
 
 class Use(Structure):
-    """Of one die, by one process. Versions 2 and 3 differ only in the padding."""
+    """One process's use of one die. Versions 2 and 3 differ only in the padding."""
 
     _fields_ = (
         ("pci_address", c_char * 32),

@@ -44,7 +44,10 @@ def _with_identity(library: Binding, card: Device) -> Device:
 
 
 def _with_place(library: Binding, card: Device) -> Device:
-    """The library does not name the DRM nodes, and their numbers are not the device's."""
+    """Add the DRM nodes and the NUMA node.
+
+    The library does not name the DRM nodes, and their numbers are not the device's.
+    """
     names = list_names(f"{pci.device_folder(library.probe.root, card.pci_address or '')}/drm")
     nodes = tuple(f"/dev/dri/{name}" for name in names if name.startswith(("card", "renderD")))
     render_node = next((node for node in nodes if "renderD" in node), None)

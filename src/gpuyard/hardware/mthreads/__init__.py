@@ -81,7 +81,7 @@ def _links(
 
 
 def _links_up(library: Binding, handle: c_void_p) -> tuple[bool, ...]:
-    """A downgraded one still carries data."""
+    """Return whether each MTLink is up. A downgraded one still carries data."""
     spec = library.get(api.LinkSpec, "DeviceGetMtLinkSpec", handle)
     return tuple(
         library.number("DeviceGetMtLinkState", handle, link) in (api.LINK_UP, api.LINK_DOWNGRADED)
@@ -90,7 +90,7 @@ def _links_up(library: Binding, handle: c_void_p) -> tuple[bool, ...]:
 
 
 def _peer_ids(library: Binding, handle: c_void_p, card: Device) -> Iterator[str | None]:
-    """Who is at the far end of each MTLink that is up."""
+    """Yield the id of the card at the far end of each MTLink that is up."""
     for link in (link for link, is_up in enumerate(card.fabric_links_up) if is_up):
         # Not freed: it may be the very handle that is held for that card.
         peer = library.get(c_void_p, "DeviceGetMtLinkRemoteDevice", handle, link)

@@ -25,7 +25,10 @@ def read_device(library: Binding, handle: c_void_p, card: Device) -> Device:
 
 @contextmanager
 def _sub_handle(library: Binding, part: str, owner: c_void_p) -> Iterator[c_void_p | None]:
-    """Older libraries leak what is not freed. A part that is there, but fails, is a fault."""
+    """Open a handle to a part of the card, and free it afterwards.
+
+    Older libraries leak what is not freed. A part that is there, but fails, is a fault.
+    """
     handle = library.get_vital(c_void_p, f"DeviceInit{part}", owner, unsupported=api.NOT_SUPPORTED)
     try:
         yield handle

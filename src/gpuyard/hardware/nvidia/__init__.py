@@ -15,7 +15,10 @@ LIBRARY = "libnvidia-ml.so.1"
 
 @cache
 def _load(path: str) -> "ctypes.CDLL":
-    """Only success is kept, so a driver installed later is found. The binding finds it by name."""
+    """Load NVML, where the binding then finds it by name.
+
+    Only success is kept, so a driver that is installed later is found.
+    """
     _ctypes.dlopen(path)  # Spares a host without it the import.
     import ctypes
 

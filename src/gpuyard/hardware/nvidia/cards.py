@@ -151,7 +151,7 @@ def _mode_fault(card: Device) -> str:
 
 
 def _fabric(driver: Driver, handle: Handle) -> tuple[str | None, str]:
-    """The card's NVLink clique, and the fault of a fabric that is not up.
+    """Return the card's NVLink clique, and the fault of a fabric that is not up.
 
     Cards of one clique reach each other over NVLink, also between hosts. Until a card has joined
     its fabric, CUDA refuses to start on it.

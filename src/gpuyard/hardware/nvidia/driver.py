@@ -31,7 +31,7 @@ class Driver:
             return bytes(error.object).decode(errors="replace")
 
     def ask(self, function: str, *arguments: object) -> Any:
-        """The answer, or None where this card or driver gives none. A lost card still raises."""
+        """Return a call's answer, or None if this card or driver gives none. A lost card raises."""
         self.last_error = None
         try:
             return self.call(function, *arguments)

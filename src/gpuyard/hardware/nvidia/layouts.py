@@ -20,7 +20,7 @@ _PLAIN_NAME = re.compile(r"\d+g\.\d+gb")
 
 
 def read_layout(driver: Driver, card: Handle) -> Layout:
-    """All of it or none: an instance that was missed would look like room."""
+    """Read a card's MIG layout whole or not at all: a missed instance would look like room."""
     try:
         infos = dict(profile_infos(driver, card))
         profiles = (_profile(driver, card, x, infos[x]) for x in infos if _PLAIN_NAME.fullmatch(x))
@@ -39,7 +39,7 @@ def explain(driver: Driver, error: Any) -> str:
 
 
 def offered(driver: Driver, function: str, parent: Handle, *more: int) -> Iterator[Any]:
-    """Profiles have numbers from 0, with gaps, until the driver calls one invalid."""
+    """Yield the profiles on offer. Their numbers run from 0, with gaps, until one is invalid."""
     for number in range(ROOM):
         try:
             yield driver.call(function, parent, number, *more)

@@ -57,7 +57,7 @@ def read_links(
 
 
 def links_up(driver: Driver, handle: Handle) -> tuple[bool, ...]:
-    """Placement has no use for it, so a launch does not wait for it."""
+    """Return whether each NVLink is up. Placement does not need this, so a launch skips it."""
     if not (driver.probe.wants_links and driver.probe.wants_slow_readings):
         return ()
     field = pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT
@@ -69,7 +69,7 @@ def links_up(driver: Driver, handle: Handle) -> tuple[bool, ...]:
 
 
 def _far_ends(driver: Driver, handle: Handle) -> Counter[str | None]:
-    """Active links by where they end: a PCI address, or a switch, which names no peer."""
+    """Count the active links by where they end: a PCI address, or a switch, which names no peer."""
     ends: Counter[str | None] = Counter()
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         if not driver.ask("DeviceGetNvLinkState", handle, link):

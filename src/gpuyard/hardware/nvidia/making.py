@@ -1,4 +1,4 @@
-"""Making and destroying MIG instances. Nothing here changes a card's mode."""
+"""The maker of MIG instances through NVML. It never changes a card's mode."""
 
 import ctypes
 import signal
@@ -68,7 +68,7 @@ class NvmlMaker:
         self._on_card(card_id, work)
 
     def _on_card(self, card_id: str, work: Callable[[Driver, Handle], T]) -> T:
-        """A call into a driver cannot be interrupted, so it gets a thread that can be abandoned."""
+        """Run `work` on a thread, which is abandoned if a driver call hangs."""
         settings, result = self._settings, Future[T]()
         root, vendor = (settings.sysroot or "").rstrip("/"), vendors_of(settings.vendors)["nvidia"]
         probe = Probe(vendor, root, links=False, slow_readings=False)

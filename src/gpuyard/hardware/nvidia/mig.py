@@ -81,7 +81,10 @@ def _instance(driver: Driver, parent: Handle, card: Device, slot: int, index: in
 
 
 def _profile(name: str | None, attributes: Any) -> str | None:
-    """The name ends in the profile. Asking the GPU instance itself would need privileges."""
+    """Return an instance's profile, from its name or else its attributes.
+
+    Asking the GPU instance itself would need privileges.
+    """
     if name and " MIG " in name:
         return name.rpartition(" MIG ")[2]
     if attributes is None:
@@ -94,7 +97,7 @@ def _profile(name: str | None, attributes: Any) -> str | None:
 def _with_utilization(
     driver: Driver, cards: Sequence[Device], handles: Mapping[str, Handle]
 ) -> tuple[Device, ...]:
-    """Sample every instance over one shared window, so that the wait is paid once."""
+    """Add each instance's utilisation, sampled over one window so that the wait is paid once."""
     percent: dict[str, float] = {}
     with ExitStack() as samples, suppress(pynvml.NVMLError):
 

@@ -43,7 +43,10 @@ def with_usage(driver: Driver, handle: Handle, device: Device) -> Device:
 
 
 def uncorrected_errors(driver: Driver, handle: Handle) -> int | None:
-    """Since the driver was loaded. The lifetime count includes faults that are long repaired."""
+    """Count the uncorrected ECC errors since the driver was loaded.
+
+    The lifetime count includes faults that are long repaired.
+    """
     count: int | None = driver.ask(
         "DeviceGetTotalEccErrors",
         handle,
@@ -80,7 +83,7 @@ def _pending_repair(driver: Driver, handle: Handle) -> str:
 
 
 def _processes(driver: Driver, handle: Handle) -> tuple[Process, ...] | None:
-    """A process that has both kinds of context is listed once, as compute."""
+    """List the device's processes. One with both kinds of context is listed once, as compute."""
     computing = _process_rows(driver, handle, "DeviceGetComputeRunningProcesses")
     if computing is None:
         return None
@@ -97,7 +100,7 @@ def _processes(driver: Driver, handle: Handle) -> tuple[Process, ...] | None:
 
 
 def _utilization_by_pid(driver: Driver, handle: Handle) -> dict[int, int] | None:
-    """The latest sample of each process that was busy. None if the driver takes no samples."""
+    """Return the latest sample of each busy process. None if the driver takes no samples."""
     since_microseconds = int((time.time() - _UTILIZATION_WINDOW_SECONDS) * 1e6)
     samples = driver.ask("DeviceGetProcessUtilization", handle, since_microseconds)
     if samples is None:
@@ -107,7 +110,9 @@ def _utilization_by_pid(driver: Driver, handle: Handle) -> dict[int, int] | None
 
 
 def _record_bytes(driver: Driver, suffix: str) -> int:
-    """The binding assumes 24, which is wrong for the oldest call and for early 535 drivers.
+    """Return the size of a process record.
+
+    The binding's 24 is wrong for the oldest call and for early 535 drivers.
 
     Those added a field without a new version of the call. The release that took it out again
     introduced the detail list.
@@ -123,7 +128,7 @@ def _record_bytes(driver: Driver, suffix: str) -> int:
 def _process_rows(
     driver: Driver, handle: Handle, function: str
 ) -> list[tuple[int, int | None]] | None:
-    """Pid and bytes from the newest entry point that the driver has."""
+    """Return each process's pid and bytes, from the newest entry point that the driver has."""
     suffix = next((each for each in ("_v3", "_v2", "") if driver.exports(function + each)), None)
     if suffix is None:
         return None

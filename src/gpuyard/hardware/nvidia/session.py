@@ -1,4 +1,4 @@
-"""Keeping NVML started between the looks of a process that polls it."""
+"""An NVML session that lasts between the polls of one process."""
 
 import threading
 
@@ -8,7 +8,7 @@ _PATIENCE_SECONDS = 5
 
 
 class Session:
-    """NVML counts its starts, so while this one lasts no look has to attach to the cards anew.
+    """A lasting start of NVML. NVML counts its starts, so no poll has to attach to the cards anew.
 
     An attached card cannot be reset, so they are let go whenever one is not well.
     """

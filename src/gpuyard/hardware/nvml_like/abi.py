@@ -47,7 +47,7 @@ PCIE_PATHS: dict[int | None, PciePath] = {
 
 
 class PciInfo(Structure):
-    """Vendors differ in the longer address at its end. Their own tools read this one."""
+    """A card's PCI information, without the longer address at its end, in which vendors differ."""
 
     _fields_ = (("address", c_char * 16), ("_rest", c_uint * 13))
 

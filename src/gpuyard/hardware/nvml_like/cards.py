@@ -51,7 +51,7 @@ def read_cards(driver: Driver, count: int) -> tuple[list[Device], Handles]:
 
 
 def _with_identity(driver: Driver, handle: Handle, card: Device) -> Device:
-    """Fills in `handle`."""
+    """Add the card's id and minor number, and fill in `handle`."""
     driver.call(driver.newest("DeviceGetHandleByIndex"), card.index, ctypes.byref(handle))
     uuid = ctypes.create_string_buffer(abi.TEXT_BYTES)
     driver.call("DeviceGetUUID", handle, uuid, len(uuid))
@@ -90,7 +90,7 @@ def _mask(driver: Driver, function: str, handle: Handle, *scope: int) -> list[in
 
 
 def _node_numbers(driver: Driver) -> dict[int, int]:
-    """By minor number, the number in the name of each node."""
+    """Return the number in each device node's name, by its minor number."""
     if not driver.api.numbered_nodes:
         return {}
     folder, start = os.path.split(driver.probe.root + driver.api.numbered_nodes)
@@ -104,7 +104,11 @@ def _node_numbers(driver: Driver) -> dict[int, int]:
 
 
 def _with_node_number(numbers: dict[int, int], card: Device) -> Device:
-    """It is the index until a card before this one drops out. Then that is a neighbour's node."""
+    """Add the number in the name of the card's node.
+
+    It equals the index only until an earlier card drops out. Then the index names a neighbour's
+    node.
+    """
     if card.minor_number is None:
         return card
     if card.minor_number in numbers:
@@ -115,7 +119,7 @@ def _with_node_number(numbers: dict[int, int], card: Device) -> Device:
 
 
 def _with_board(driver: Driver, handle: Handle, earlier: Handles, card: Device) -> Device:
-    """A board has the index of its first chip."""
+    """Add the chip's board and its position there. A board has the index of its first chip."""
     call = driver.api.chip_position_call
     if call is None or (position := driver.own.number(call, handle)) is None:
         return card

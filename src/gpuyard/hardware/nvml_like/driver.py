@@ -18,7 +18,10 @@ Handles = Mapping[int, Handle]
 
 
 class Checkup(Struct, frozen=True):
-    """`failure` is why the driver could not tell, if it should have been able to."""
+    """A card's health as its driver reports it.
+
+    `failure` is why the driver could not tell, if it should have been able to.
+    """
 
     fault: str = ""
     uncorrected_errors: int | None = None
@@ -64,7 +67,7 @@ class Driver(Binding):
         self.own = Binding(probe, api.own_prefix or api.prefix, errors=abi.ERRORS, fatal=fatal)
 
     def newest(self, function: str) -> str:
-        """For a call whose versions take the same arguments."""
+        """Name the newest version of a call whose versions take the same arguments."""
         return next(filter(self.exports, (f"{function}_v3", f"{function}_v2")), function)
 
     def words(self, function: str, *arguments: object) -> str | None:
@@ -76,6 +79,6 @@ class Driver(Binding):
 
 
 def unexpected_failure(binding: Binding) -> str:
-    """Of its latest query. A call that this card or library lacks is none."""
+    """Describe the latest query's failure, unless the card or library merely lacks that call."""
     failure = binding.last_failure
     return str(failure) if failure and failure.status not in (None, abi.NOT_SUPPORTED) else ""

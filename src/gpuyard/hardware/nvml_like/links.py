@@ -20,7 +20,7 @@ _SWITCH = "switch"
 
 
 def with_link_states(driver: Driver, cards: Sequence[Device], handles: Handles) -> list[Device]:
-    """A card has as many links as the last one that answers says."""
+    """Add each card's link states, up to the last link that answers."""
     found = list(cards)
     if not driver.api.fabric:
         return found
@@ -59,7 +59,7 @@ def read_links(driver: Driver, cards: Sequence[Device], handles: Handles) -> tup
 
 
 def _far_ends(driver: Driver, word: str, handle: Handle, card: Device) -> Counter[str]:
-    """Active links by where they end: a PCI address, or a switch."""
+    """Count the active links by where they end: a PCI address, or a switch."""
     ends: Counter[str] = Counter()
     for link in (link for link, is_up in enumerate(card.fabric_links_up) if is_up):
         if driver.number(f"DeviceGet{word}RemoteDeviceType", handle, link) == SWITCH_TYPE:

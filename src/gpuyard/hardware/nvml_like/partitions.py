@@ -82,7 +82,7 @@ def _instance(driver: Driver, parent: Handle, slot: int, card: Device) -> Device
 
 
 def _with_ids(driver: Driver, handle: Handle, instance: Device) -> Device:
-    """Without them its nodes cannot be found."""
+    """Add the GPU and compute instance ids, by which the instance's nodes are found."""
     return replace(
         instance,
         gpu_instance_id=driver.require(abi.Number, "DeviceGetGpuInstanceId", handle).value,

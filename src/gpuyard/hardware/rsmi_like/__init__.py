@@ -64,7 +64,10 @@ def _first_text(paths: Iterable[str]) -> str | None:
 
 
 def _with_kfd_facts(card: Device, nodes: Sequence[kfd.Node]) -> Device:
-    """The runtime counts cards in KFD's order, which need not be the library's."""
+    """Add what KFD knows of the card.
+
+    The runtime counts cards in KFD's order, which need not be the library's.
+    """
     for ordinal, node in enumerate(nodes):
         if node.pci_address == card.pci_address:
             hive = node.get("hive_id")

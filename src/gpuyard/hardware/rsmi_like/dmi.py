@@ -55,7 +55,10 @@ def _beside(probe: Probe, name: str, prefix: str, errors: Mapping[int, str]) -> 
 
 
 def _files(probe: Probe, folder: str, pattern: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Each with the numbers in its name. An engine leaves a folder where it missed a file."""
+    """Yield each matching file with the numbers in its name.
+
+    Folders are skipped, since an engine leaves one where it missed a file.
+    """
     for name in list_names(probe.root + folder):
         match = re.fullmatch(pattern, name, re.ASCII)
         if match and os.path.isfile(f"{probe.root}{folder}/{name}"):
@@ -73,7 +76,7 @@ def _card_named(probe: Probe, cards: Sequence[Device], path: str, key: str) -> D
 
 
 def _with_model(dmi: Binding, card: Device) -> Device:
-    """The other library knows only the series."""
+    """Name the card by its model. The main library knows only the series."""
     info = dmi.get(api.DmiDevice, "GetDeviceInfo", card.index)
     return replace(card, name=decode(info.name.partition(b",")[0]) or card.name) if info else card
 
@@ -104,7 +107,10 @@ def _partition_of(card: Device, path: str) -> Device:
 def _instance(
     probe: Probe, mig: Binding | None, cards: Sequence[Device], path: str, ids: Sequence[int]
 ) -> Device | None:
-    """Its file describes the GPU instance, and then with the same keys the compute instance."""
+    """Read a MIG instance from its file.
+
+    That describes the GPU instance, and then with the same keys the compute instance.
+    """
 
     def numbers(key: str) -> list[int]:
         return [int(text) for text in _values(probe, path, key) if re.fullmatch("[0-9]{1,9}", text)]

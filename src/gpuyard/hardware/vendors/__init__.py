@@ -26,7 +26,7 @@ VENDORS: Vendors = {
 
 
 def vendors_of(terms: Mapping[str, VendorTerms]) -> Vendors:
-    """The rows, with what the settings change in them."""
+    """Return the rows, with what the settings change in them."""
     if not terms:
         return VENDORS
     from gpuyard.hardware.vendors.overrides import changed

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Library(Struct, frozen=True, kw_only=True):
-    """Where a detector's library is, if not on the loader's path."""
+    """A detector's library, and where it is if not on the loader's path."""
 
     names: tuple[str, ...]
     # One that starts with a variable, such as $NEUWARE_HOME/lib64, counts where that is set.
@@ -127,7 +127,7 @@ class Resources(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def after(cls, count: str, **others: Any) -> "Resources":
-        """Named on the pattern of HAMi's names for nvidia.com/gpu."""
+        """Make resource names on the pattern of HAMi's for nvidia.com/gpu."""
         domain = count.partition("/")[0]
         usual: dict[str, Any] = {
             "memory": f"{count}mem",

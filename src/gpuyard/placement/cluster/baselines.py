@@ -31,7 +31,7 @@ class _Fixed:
 
 
 class Hami(_Fixed):
-    """Nodes and devices by their used slots, compute and memory, before the pod is placed."""
+    """HAMi's policy: it ranks by used slots, compute and memory before the pod is placed."""
 
     def __init__(self, fleet: Fleet, *, packs_nodes: bool, packs_devices: bool) -> None:
         super().__init__(fleet)
@@ -57,7 +57,7 @@ class Hami(_Fixed):
 
 
 class BestFit(_Fixed):
-    """The least CPU and GPU left, against the largest node, in whole points as published."""
+    """Best fit: the least CPU and GPU left, against the largest node, in whole points."""
 
     def slot_costs(self, now: Rows, level: Array, compute: Array) -> Array:
         return level
@@ -69,7 +69,7 @@ class BestFit(_Fixed):
 
 
 class Fgd(_Fixed):
-    """The least growth in GPU that a typical request could not use, in whole points as published.
+    """FGD: the least growth in GPU that a typical request could not use, in whole points.
 
     The paper's is told every pod beforehand. Unless given them, this one learns as they come.
     """
@@ -131,7 +131,7 @@ def _points(growth: Array) -> Array:
 
 
 def _typical(sample: Sample) -> Array:
-    """Each request's part of the typical ones, which is 0 for a rare one."""
+    """Return each request's part of the typical ones, which is 0 for a rare one."""
     shapes = np.vstack([sample.cpu, sample.count, sample.compute, sample.steps]).T
     _, shape, counts = np.unique(shapes, axis=0, return_inverse=True, return_counts=True)
     order = np.argsort(-counts, kind="stable")

@@ -77,27 +77,30 @@ class Rows(Struct):
 
 
 class Policy(Protocol):
-    """Lower costs are better. Of equal nodes the first wins."""
+    """A ranking of nodes and slots by cost.
+
+    Lower costs are better. Of equal nodes the first wins.
+    """
 
     def fit_layout(self) -> None:
-        """Called first, and whenever the fleet's layout has changed."""
+        """Adapt to the fleet's layout. It is called first, and whenever that has changed."""
 
     def observe(self, pod: Pod, asks: Sequence[Ask]) -> bool:
-        """Called once for each pod, before it is placed. True if earlier costs no longer hold."""
+        """Learn from a pod, once, before it is placed. True if earlier costs no longer hold."""
 
     def slot_costs(self, now: Rows, level: Array, compute: Array) -> Array:
-        """Of each slot going to this level and compute."""
+        """Return the cost of each slot going to this level and compute."""
 
     def node_costs(self, before: Rows, after: Rows) -> Array: ...
 
     def surcharge(self, asks: Sequence[Ask]) -> Array | None:
-        """For every node: a part of the cost that changes too often to be kept."""
+        """Return for every node the part of the cost that changes too often to be cached."""
 
 
 def evaluate(
     fleet: Fleet, policy: Policy, pod: Pod, asks: Sequence[Ask], rows: Array
 ) -> tuple[Array, list[Array]]:
-    """Each node's cost, infinite where the pod cannot fit, and for each ask its slots there."""
+    """Return each node's cost, infinite where the pod cannot fit, and each ask's slots there."""
     columns = fleet.columns.take(rows, 0)
     kind, free_bytes, compute, level = fleet.planes[: f.ISLAND].take(rows, 1)
     before = Rows(columns, columns[:, f.CPU], columns[:, f.MEMORY], kind, level, compute, rows)
@@ -151,7 +154,10 @@ def evaluate(
 
 
 def _too_full_for_init(asks: Sequence[Ask], kind: Array, free_bytes: Array) -> Array:
-    """An init container that cannot run where the main one will is charged beside it."""
+    """Mark the slots that lack room for an init container.
+
+    One that cannot run where the main container will is charged beside it.
+    """
     needs = np.array([ask.need_bytes for ask in asks if ask.request.role == "init"])
     found: Array = free_bytes < np.where(needs < NEVER_BYTES, needs, 0).max(0).take(kind)
     return found

@@ -39,7 +39,7 @@ class Sample(Struct, frozen=True):
 
     @property
     def cards(self) -> Array:
-        """How much of a card, on average over the kinds that it can use, times its count."""
+        """Each request's size in cards, on average over the kinds that it can use."""
         usable = np.maximum((self.steps > 0).sum(0), 1)
         cards: Array = self.count * self.steps.sum(0) / usable / 100
         return cards
@@ -70,7 +70,7 @@ class Demand:
             self._added += 1
 
     def _widen(self) -> None:
-        """Requests from before a kind existed count as unable to use it, until they age out."""
+        """Add a column for each new kind of slot. Earlier requests count as unable to use it."""
         if more := len(self._fleet.kinds) - self._levels.shape[1]:
             self._levels = np.pad(self._levels, ((0, 0), (0, more)))
 

@@ -100,7 +100,7 @@ class Fleet:
         self._recount(row)
 
     def remove_node(self, name: str) -> None:
-        """With its pods. Safe to repeat."""
+        """Remove a node and its pods. Safe to repeat."""
         if (row := self.row_of.pop(name, None)) is not None:
             for pod_name in self._booked[row]:
                 del self._row_of_pod[pod_name]
@@ -110,7 +110,7 @@ class Fleet:
             self._touch(row)
 
     def book(self, pod_name: str, node_name: str, pod: Pod, grants: Sequence[Grant]) -> None:
-        """Takes the caller's word, since a pod that already runs must count even if it overlaps."""
+        """Book a pod's grants unchecked, since a pod that runs must count even if it overlaps."""
         self.release(pod_name)
         row = self._row_of_pod[pod_name] = self.row_of[node_name]
         self._booked[row][pod_name] = Booked(pod, tuple(grants))
@@ -125,7 +125,7 @@ class Fleet:
         return self._touch(row)
 
     def release(self, pod_name: str) -> None:
-        """Safe for a pod that holds nothing."""
+        """Release a pod's booking, if it has one."""
         if (row := self._row_of_pod.pop(pod_name, None)) is not None:
             del self._booked[row][pod_name]
             self._recount(row)
@@ -141,14 +141,14 @@ class Fleet:
         return found
 
     def has_room(self, rows: Array, pod: Pod, level: int) -> Array:
-        """A quick test, which passes every node where the pod might fit."""
+        """Mark the nodes where the pod might fit. It is a quick test that misses none."""
         cpu, memory = self.columns[:, CPU].take(rows), self.columns[:, MEMORY].take(rows)
         found: Array = (cpu >= pod.cpu_millicores) & (memory >= pod.memory_bytes)
         found &= self._summaries[1].take(rows) >= level
         return found
 
     def distinct(self, rows: Array) -> tuple[Array, Array]:
-        """One of each set of nodes in the same state, and for each row which one that is."""
+        """Return one node of each distinct state, and for each row which of them it matches."""
         _, first, same = np.unique(self._summaries[2].take(rows), True, True)
         return rows[first], same
 
@@ -169,7 +169,7 @@ class Fleet:
         self._touch(row)
 
     def _mirror(self, row: int, slot: Slot) -> None:
-        """Never less free than the allocator would find, which has the last word."""
+        """Copy a slot's use into the arrays, never as less free than the allocator would find."""
         use, whole_bytes = self.uses[row].get(slot.device.id, IDLE), capacity_of(slot)
         if self.planes[KIND, row, slot.position] == NO_KIND:
             return
@@ -224,7 +224,7 @@ def capacity_of(slot: Slot) -> int:
 
 
 def _islands(host: Host) -> list[int]:
-    """For each slot, a number that it shares with those that NVLink or XGMI connect it to."""
+    """Number the slots so that those connected by NVLink or XGMI share a number."""
     island = {slot.device.id: slot.position + 1 for slot in host.slots}
     for link in host.inventory.topology.links:
         if link.fabric and link.a in island and link.b in island:

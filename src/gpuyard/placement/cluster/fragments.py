@@ -28,21 +28,21 @@ class CpuSteps:
 
 
 def chance_to_fit(first: Array, first_steps: int, second: Array, weights: Array) -> Array:
-    """For each pair of free amounts, the weight of the requests that need no more of either."""
+    """Return for each pair of free amounts the weight of the requests that fit in both."""
     counts = np.bincount(first * STEPS + second, weights, first_steps * STEPS)
     chance: Array = counts.reshape(first_steps, STEPS).cumsum(0).cumsum(1)
     return chance
 
 
 def single_weights(sample: Sample, weights: Array, kind: int) -> Array:
-    """Those of requests that take cards one by one, as far as they can use this kind."""
+    """Return the weights of the requests that take cards one by one and can use this kind."""
     steps = sample.steps[kind]
     found: Array = weights * ((steps > 0) & ((sample.count == 1) | (steps < 100)))
     return found
 
 
 class WholeSets:
-    """What a node's idle cards are to requests for several whole ones."""
+    """The use of a node's idle cards to requests for several whole ones."""
 
     def __init__(self, fleet: Fleet, sample: Sample, weights: Array) -> None:
         several = (sample.count > 1) & (sample.steps.max(0, initial=0) == 100)

@@ -26,7 +26,10 @@ _EARLY_PODS, _EARLY_SLICES = 128, 12
 
 
 class _Tables(Struct, frozen=True):
-    """`worth` and `value` are by cell, in thousandths of a card of the usual size."""
+    """What the policy has learnt.
+
+    `worth` and `value` are by cell, in thousandths of a card of the usual size.
+    """
 
     worth: Array
     value: Array
@@ -63,7 +66,7 @@ class Priced:
         return has_changed
 
     def fit_layout(self) -> None:
-        """Tables are shaped like the fleet. Until new ones are learnt, every percent is alike."""
+        """Reset the tables to the fleet's shape. Until they are learnt, every percent is alike."""
         self._learning, self._prices, self._relearning = None, None, Relearning()
         sample = self._demand.sample()
         learning = self._learn(sample.where(np.zeros(len(sample.cpu), bool)))

@@ -35,7 +35,10 @@ class Placed(Struct, frozen=True):
 
 
 class Run(Struct, frozen=True, kw_only=True):
-    """Percentages are of all GPUs. Lists of figures have one for each pod, as they arrived."""
+    """The result of one replay.
+
+    Percentages are of all GPUs. Lists of figures have one for each pod, as they arrived.
+    """
 
     placements: list[Placed]
     arrival_hours: list[float]
@@ -47,7 +50,7 @@ class Run(Struct, frozen=True, kw_only=True):
     stranded_gpus: dict[str, float]
 
     def allocated_at(self, arrived_percent: int) -> float | None:
-        """The paper's measure: the mean over the steps at which arrived demand rounds to that."""
+        """Return the paper's measure: the mean allocation while arrived demand rounds to this."""
         there = np.rint(self.arrived_percents) == arrived_percent
         return float(np.mean(self.allocated_percents, where=there)) if there.any() else None
 
@@ -108,7 +111,10 @@ def mean_card_mib(nodes: Sequence[TraceNode]) -> float:
 def by_protocol(
     nodes: Sequence[TraceNode], pods: Sequence[TracePod], seed: int, demand_percent: float = 130
 ) -> tuple[list[TraceNode], list[TracePod]]:
-    """Weng et al.'s: both lists shuffled, and pods dropped or drawn again to reach that demand."""
+    """Prepare the lists as Weng et al. do.
+
+    Both are shuffled, and pods are dropped or drawn again to reach that demand.
+    """
     random, card_mib = np.random.default_rng(seed), mean_card_mib(nodes)
     line_milli = 10 * demand_percent * sum(node.gpu for node in nodes)
     drawn = [pods[at] for at in random.permutation(len(pods))]
@@ -136,7 +142,10 @@ def replay(
     foretold: Sequence[TracePod] = (),
     report: Callable[[int], None] = lambda done: None,
 ) -> Run:
-    """`foretold` is for `fgd` alone, which the paper tells every pod beforehand."""
+    """Offer the pods to a policy.
+
+    `foretold` is for `fgd` alone, which the paper tells every pod beforehand.
+    """
     fleet, card_mib = fleet_of(nodes), mean_card_mib(nodes)
     told = Fgd(fleet, list(map(pod_of, foretold))) if foretold and policy == "fgd" else None
     scheduler = Scheduler(fleet, told or POLICIES[policy](fleet))
@@ -187,7 +196,7 @@ def replay(
 
 
 class _Reasons:
-    """Kept while the fleet stays the same, as it does through long runs of refusals."""
+    """A cache of why pods were refused, valid while the fleet stays the same."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._clock = fleet, -1

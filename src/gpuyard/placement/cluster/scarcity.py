@@ -10,7 +10,7 @@ _ROUNDS = 30
 
 
 def eligible_groups(fleet: Fleet, sample: Sample) -> Array:
-    """For each request, the groups with enough slots of kinds that it can use."""
+    """Mark for each request the groups with enough slots of kinds that it can use."""
     slots = np.array([np.bincount(kinds, minlength=len(fleet.kinds)) for kinds in fleet.groups])
     found: Array = (sample.steps > 0).T.astype(float) @ slots.T.astype(float) >= sample.count[
         :, None
@@ -27,7 +27,7 @@ class Scarcity:
         self._parts = np.bincount(same, cards[is_choosy]) / max(cards.sum(), 1e-9)
 
     def pressure(self, fleet: Fleet) -> Array:
-        """For each group, 1 if such requests would just fill what is free of it.
+        """Return each group's pressure: 1 if such requests would just fill what is free of it.
 
         That is with the whole cluster filling up, and with them spread as evenly as they can be.
         """

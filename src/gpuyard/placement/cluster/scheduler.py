@@ -45,7 +45,7 @@ class _Kept(Struct):
 
 
 class Scheduler:
-    """It books nothing: its caller tells the fleet. Several can share one."""
+    """A chooser of nodes. Its caller does the booking, so several can share one fleet."""
 
     def __init__(self, fleet: Fleet, policy: Policy) -> None:
         self._fleet, self._policy = fleet, policy
@@ -61,7 +61,7 @@ class Scheduler:
     def choose(
         self, pod: Pod, candidates: Collection[str] | None = None, *, is_new: bool = True
     ) -> Placement | None:
-        """None only if it fits none of the candidates. A pod that is tried again is not new."""
+        """Return the best placement, or None if no candidate fits. A retried pod is not new."""
         if is_new:
             self.observe(pod)
         fleet, kept = self._fleet, self._kept_for(pod)
@@ -126,7 +126,7 @@ class Scheduler:
         kept.costs[rows], kept.slots[rows] = costs, slots
 
     def _allocate(self, pod: Pod, kept: _Kept, row: int) -> tuple[Grant, ...] | None:
-        """The policy's slots are a wish. The allocator keeps every rule, and has the last word."""
+        """Have the allocator place the pod on a node, on the policy's slots if its rules allow."""
         fleet = self._fleet
         if not kept.asks:
             return ()
@@ -144,7 +144,7 @@ class Scheduler:
         return None
 
     def _narrowed(self, request: Request, row: int, chosen: Sequence[int]) -> Request:
-        """To the chosen slots and, where links tell them apart, those in the same state."""
+        """Narrow a request to the chosen slots and, on a linked node, those in the same state."""
         host = self._fleet.node_at(row).host
         slots, is_linked = host.slots, bool(host.inventory.topology.links)
         if not chosen or _is_for_allocator(request, host):

@@ -15,7 +15,7 @@ _MOST_PODS = 500
 
 
 def tests_passed(fleet: Fleet, pod: Pod) -> Array:
-    """For each node, the position of its reason."""
+    """Count for each node the tests that the pod passes, which is the position of its reason."""
     kind, free_bytes, compute = fleet.planes[: f.LEVEL]
     has_kind = has_gpu = fleet.columns[:, f.CPU] >= 0
     for ask in (ask_of(request, fleet) for request in pod.requests if request.count != 0):
@@ -30,12 +30,12 @@ def tests_passed(fleet: Fleet, pod: Pod) -> Array:
 
 
 def why_refused(fleet: Fleet, pod: Pod) -> str:
-    """By the node that came nearest."""
+    """Return the reason of the node that came nearest to fitting the pod."""
     return REASONS[min(int(tests_passed(fleet, pod).max(initial=0)), REASONS.index("memory"))]
 
 
 def stranded_cards(fleet: Fleet, refused: Iterable[Pod]) -> dict[str, float]:
-    """Each node's free GPU, by the refused pod that comes nearest to using it."""
+    """Sum the free GPU by reason. Each node's is that of the refused pod nearest to using it."""
     wanting = Counter(pod for pod in refused if pod.requests).most_common(_MOST_PODS)
     passed = np.full(len(fleet.columns), 0 if wanting else REASONS.index("fits"))
     for pod, _ in wanting:

@@ -25,7 +25,7 @@ _RARE = 0.002
 
 
 def _best_fillings(sizes: Array, prices: Array) -> Array:
-    """For each free percent, the most that the sizes which fit in it can fetch."""
+    """Return for each free percent the most that the sizes which fit in it can fetch."""
     best = np.zeros(STEPS)
     for size, price in zip(sizes.tolist(), prices.tolist(), strict=True):
         while size < STEPS and price > 0:
@@ -44,7 +44,7 @@ def _pattern(sizes: Array, prices: Array, best: Array) -> Array:
 
 
 def packing_prices(sizes: Array, counts: Array) -> Slices[Array]:
-    """The cards that one more request of each size would cost, if all were packed perfectly.
+    """Work out the cards that one more request of each size would cost, if packed perfectly.
 
     These are the duals of the cutting-stock program, found by generating its columns.
     """
@@ -73,7 +73,7 @@ def packing_prices(sizes: Array, counts: Array) -> Slices[Array]:
 
 
 def commonest(first: Array, second: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """Distinct pairs and their weights. If there are too many, near ones are merged."""
+    """Return the distinct pairs and their weights. If there are too many, near ones are merged."""
     for unit in (1, 2, 4, 8, 16, 32, 64):
         pair = first // unit * 1024 + second // unit
         totals = np.bincount(pair, weights)
@@ -87,7 +87,7 @@ def commonest(first: Array, second: Array, weights: Array) -> tuple[Array, Array
 
 
 def _likely_fillings(memory: Array, compute: Array, counts: Array, pods: float) -> Slices[Array]:
-    """For each free memory and compute, the percent that arrivals are likely to fill."""
+    """Work out for each free memory and compute the percent that arrivals are likely to fill."""
     likely, free = np.zeros((STEPS, STEPS)), np.arange(STEPS)
     left, fits = np.maximum(free - compute[:, None], 0), free >= compute[:, None]
     for step in range(int(memory.min()), STEPS):
@@ -104,7 +104,7 @@ def _likely_fillings(memory: Array, compute: Array, counts: Array, pods: float) 
 
 
 def card_worth(memory: Array, compute: Array, counts: Array, pods: float) -> Slices[Array]:
-    """In percent of a card, for each free percent of memory and of compute."""
+    """Work out the worth, in percent of a card, of each free percent of memory and of compute."""
     sizes = (by_size := np.bincount(memory, counts)).nonzero()[0]
     prices = yield from packing_prices(sizes, by_size[sizes])
     by_price = 100 * _best_fillings(sizes, prices)
@@ -117,7 +117,7 @@ def card_worth(memory: Array, compute: Array, counts: Array, pods: float) -> Sli
 
 
 def stranded_tenths(cpu: Array, tenths: Array, cpu_steps: int, most_tenths: int) -> Slices[Array]:
-    """For each free CPU and GPU: the tenths of a card left once arrivals have used the CPU up."""
+    """Work out for each free CPU and GPU the tenths of a card left once the CPU is used up."""
     cpu, tenths, counts = commonest(cpu, tenths, np.ones(len(cpu)))
     stranded, free = np.zeros((cpu_steps, most_tenths)), np.arange(cpu_steps)[:, None]
     weights, left = (free >= cpu) * counts, np.maximum(free - cpu, 0)
