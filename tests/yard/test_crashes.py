@@ -16,8 +16,8 @@ from tests.support.cli import (
     UNTIL_FILE,
     eventually,
     is_running,
-    keeper_of,
     parent_of,
+    parents_of,
     read_when_written,
 )
 
@@ -27,20 +27,38 @@ def kill(pid):
     eventually(lambda: not is_running(pid))
 
 
-def test_s1_a_hundred_jobs_at_once_on_two_idle_cards(yard, cli, tmp_path):
+def kill_helpers(cli, job_pid):
+    for pid in (*eventually(lambda: cli.helpers("yard-keeper")), *reversed(parents_of(job_pid))):
+        kill(pid)
+
+
+@pytest.mark.parametrize("victim", ["yard-keeper", "yard-parent", "yard-standby"])
+def test_killing_one_helper_loses_no_exit_status_and_no_output(cli, tmp_path, victim):
+    # More than a pipe holds, so that a job whose output nobody took would stall.
+    script = f"echo first; {UNTIL_FILE[2]}; seq 50000; touch done; exit 7"
+    cli("run", "-d", "--name", "job", "--", "sh", "-c", script, "go")
+    (pid,) = eventually(lambda: cli.helpers(victim))
+    kill(pid)
+    (tmp_path / "go").touch()
+    eventually((tmp_path / "done").exists)
+    cli("wait", "job", status=7)
+    assert cli("logs", "job").stdout.split() == ["first", *map(str, range(1, 50001))]
+
+
+def test_a_hundred_jobs_at_once_on_two_idle_cards(yard, cli, tmp_path):
     gpus = Gpus(memory="20%", devices=[0, 1])
     script = f'echo "$1" >> started; {UNTIL_FILE[2]}'
     jobs = [yard.run(["sh", "-c", script, "go", str(at)], gpus=gpus) for at in range(100)]
     statuses = yard.ps()
     assert [status.state for status in statuses] == ["running"] * 10 + ["queued"] * 90
     assert Counter(g.device_label for s in statuses for g in s.grants) == {"0": 5, "1": 5}
-    assert (len(cli.helpers("yard-keeper")), len(cli.helpers("yard-supervisor"))) == (10, 1)
+    assert (len(cli.helpers("yard-keeper")), len(cli.helpers("yard-supervisor"))) == (1, 1)
     (tmp_path / "go").touch()
     assert [job.wait() for job in jobs] == [0] * 100
     assert sorted(map(int, (tmp_path / "started").read_text().split())) == list(range(100))
 
 
-def test_s4_a_log_reader_and_then_the_supervisor_are_killed(cli):
+def test_a_log_reader_and_then_the_supervisor_are_killed(cli):
     script = "while echo tick; do [ -e $0 ] && exit 5; sleep 0.05; done"
     for name in ("run-0", "run-1"):
         cli("run", "-d", "--name", name, "--gpus", "4", "--", "sh", "-c", script, f"{name}.done")
@@ -71,7 +89,7 @@ def test_the_queue_moves_on_after_its_supervisor_is_killed_with_no_command_run(c
     assert read_when_written(tmp_path / "out") == "ran"
 
 
-def test_a_job_whose_keeper_is_killed_keeps_its_devices_and_is_adopted(cli, tmp_path):
+def test_a_job_whose_helpers_are_all_killed_keeps_its_devices_and_is_adopted(cli, tmp_path):
     closes_everything = (
         "import os, time; os.closerange(3, 999); print(1, flush=True); time.sleep(600)"
     )
@@ -80,7 +98,7 @@ def test_a_job_whose_keeper_is_killed_keeps_its_devices_and_is_adopted(cli, tmp_
     )
     eventually(lambda: cli("logs", "job").stdout)
     before = cli.json("get", "job")
-    kill(keeper_of(before["pid"]))
+    kill_helpers(cli, before["pid"])
 
     cli("run", "--no-wait", "--", "true", status=75)
     assert cli.json("get", "job") == before
@@ -89,7 +107,7 @@ def test_a_job_whose_keeper_is_killed_keeps_its_devices_and_is_adopted(cli, tmp_
     assert cli.states("--all") == {"job": "stopped"}
 
 
-def test_workers_that_outlive_both_keeper_and_parent_are_found_and_ended(cli, tmp_path):
+def test_workers_that_outlive_every_helper_and_their_parent_are_found_and_ended(cli, tmp_path):
     worker = (
         "import os, time; os.closerange(3, 999); os.setsid();"
         "print(os.getpid(), flush=True); time.sleep(600)"
@@ -98,7 +116,7 @@ def test_workers_that_outlive_both_keeper_and_parent_are_found_and_ended(cli, tm
     cli("run", "-d", "--name", "job", "--gpus", "all", "--grace", "600", "--", "sh", "-c", script)
     worker = int(read_when_written(tmp_path / "worker"))
     main = parent_of(worker)
-    kill(keeper_of(main))
+    kill_helpers(cli, main)
     kill(main)
 
     cli("run", "--no-wait", "--", "true", status=75)
@@ -184,4 +202,4 @@ def test_fifty_concurrent_runs_with_random_sigkills(cli, tmp_path, seed):
         assert name not in finished or "exit status is unknown" in stderr
     cli("run", "--no-wait", "--gpus", "all", "--", "true")
     leftovers = [path.name for path in cli.in_state("holders/*")]
-    assert [name for name in leftovers if not name.startswith(("supervisor-", "."))] == []
+    assert [name for name in leftovers if not name.startswith(("supervisor-", "keeper-", "."))] == []

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import subprocess
 
 import pytest
@@ -103,13 +104,14 @@ def test_a_queued_job_starts_as_its_own_submitter_would_have_started_it(cli, tmp
 
 def test_a_queued_job_that_cannot_start_fails_and_the_queue_moves_on(cli, tmp_path):
     cli.hold("all", "--gpus", "all")
-    (tmp_path / "gone").mkdir()
-    cli("run", "-d", "--gpus", "all", "--name", "doomed", "-w", "gone", "--", "true")
+    shutil.copy(shutil.which("true"), tmp_path / "gone")
+    cli("run", "-d", "--gpus", "all", "--name", "doomed", "--", "./gone")
     cli("run", "-d", "--gpus", "all", "--name", "next", "--", "true")
-    (tmp_path / "gone").rmdir()
+    (tmp_path / "gone").unlink()
     cli.finish("all")
     cli("wait", "next")
-    assert "cannot enter" in cli.until("doomed", "failed")["message"]
+    status = cli.until("doomed", "failed")
+    assert (status["reason"], status["exit_code"]) == ("cannot_start", 127)
 
 
 def test_stop_and_rm(cli, tmp_path):
@@ -159,7 +161,7 @@ def test_a_job_that_submits_jobs_does_not_take_them_with_it(cli):
     cli.finish("two")
 
 
-def test_s5_workers_are_ended_politely_then_by_force_and_only_then_is_the_card_free(cli, tmp_path):
+def test_workers_are_ended_politely_then_by_force_and_only_then_is_the_card_free(cli, tmp_path):
     (tmp_path / "parent.sh").write_text("""
         sh -c 'trap "touch polite; exit" TERM; echo $$ > w1; while :; do sleep 0.05; done' &
         (setsid env -i sleep 600 & echo $! > w2)
@@ -180,7 +182,15 @@ def test_s5_workers_are_ended_politely_then_by_force_and_only_then_is_the_card_f
     cli("run", "--no-wait", "--gpus", "all", "--", "true")
 
 
-def test_s5_stop_forces_a_parent_that_ignores_it(cli, tmp_path):
+def test_the_status_names_the_processes_that_were_left_behind_and_ended(cli, tmp_path):
+    cli("run", "-d", "--name", "job", "--", "sh", "-c", "sleep 600 & echo $! > worker")
+    cli("wait", "job")
+    worker = int(read_when_written(tmp_path / "worker"))
+    assert f"ended: sleep (pid {worker})" in cli.json("get", "job")["message"]
+    assert not is_running(worker)
+
+
+def test_stop_forces_a_parent_that_ignores_it(cli, tmp_path):
     script = "trap '' TERM; sleep 600 & echo $! > worker; wait"
     cli("run", "-d", "--name", "job", "--grace", "0.2", "--", "sh", "-c", script)
     worker = int(read_when_written(tmp_path / "worker"))
@@ -278,7 +288,6 @@ def test_a_dry_run_prints_what_a_real_run_does_and_books_nothing(cli):
         (["-e", "CUDA_VISIBLE_DEVICES=0"], "--env: gpuyard sets CUDA_VISIBLE_DEVICES itself"),
         (["-p", "80:80"], "--publish: the local backend cannot honour"),
         (["--on", "local", "--image", "busybox"], "--image: the local backend cannot honour"),
-        (["--restart", "always"], "--restart: the local backend cannot honour"),
     ],
 )
 def test_bad_flags_exit_2_in_two_lines_and_book_nothing(cli, yard, flags, message):

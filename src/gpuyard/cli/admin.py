@@ -44,8 +44,11 @@ def generate(options: Options, output: str | None, dry_run: bool) -> None:
 @click.command()
 @click.option("--group", metavar="GROUP", help="The Unix group whose members share the GPUs.")
 @click.option("--all-users", is_flag=True, help="Everyone who can log in shares them.")
+@click.option(
+    "--boot", is_flag=True, help="Have systemd resume each member's queue and servers at boot."
+)
 @click.pass_obj
-def setup(options: Options, group: str | None, all_users: bool) -> None:
+def setup(options: Options, group: str | None, all_users: bool, boot: bool) -> None:
     """Give a team one ledger and one queue. Run once, as root."""
     from gpuyard.ledger.team import set_up
 
@@ -56,6 +59,11 @@ def setup(options: Options, group: str | None, all_users: bool) -> None:
     path = set_up(options.settings().home, group)
     members = "All users" if all_users else f"Members of {group}"
     click.echo(printable(f"{members} now share the ledger in {path}."))
+    if boot:
+        from gpuyard.node import boot_units
+
+        unit = boot_units.install(path, options.settings().sysroot)
+        click.echo(printable(f"At each boot, {unit} will resume their jobs."))
 
 
 @click.command()

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from gpuyard.doctor import cards, containers, drivers, kubelet, limiter, settings, state
+from gpuyard.doctor import cards, containers, drivers, helpers, kubelet, limiter, settings, state
 from gpuyard.doctor.findings import Finding, Findings, Host
 from gpuyard.hardware.detection import read_host
 from gpuyard.hardware.vendors import vendors_of
@@ -22,6 +22,7 @@ _STEPS: dict[tuple[str, ...], Callable[[Host], Findings]] = {
     ("limiter",): limiter.check_limiter,
     ("state",): state.check_folder,
     ("ledger",): state.check_ledger,
+    ("helpers",): helpers.check_log,
     ("engine", "cdi"): containers.check_containers,
     ("kubelet",): kubelet.check_plugins,
 }

@@ -1,0 +1,32 @@
+"""`--restart` for local jobs."""
+
+from tests.support.cli import eventually
+
+COUNTS = 'echo "attempt $GPUYARD_ATTEMPT"; exit $0'
+
+
+def test_on_failure_stops_at_its_count_and_each_attempt_keeps_its_log(cli):
+    cli("run", "-d", "--name", "job", "--restart", "on-failure:2", "sh", "-c", COUNTS, 3)
+    assert cli("logs", "-f", "job").stdout.endswith("attempt 2\nattempt 3\n")
+    cli("wait", "job", status=3)
+    status = cli.json("get", "job")
+    assert (status["attempt"], status["reason"]) == (3, "error")
+    assert cli("logs", "job", "--previous").stdout == "attempt 2\n"
+
+
+def test_on_failure_leaves_a_job_that_has_succeeded(cli):
+    cli("run", "-d", "--name", "job", "--restart", "on-failure", "sh", "-c", COUNTS, 0)
+    cli("wait", "job")
+    assert cli.json("get", "job")["attempt"] == 1
+
+
+def test_always_goes_on_until_it_is_stopped(cli):
+    cli("run", "-d", "--name", "job", "--restart", "always", "sh", "-c", COUNTS, 0)
+    eventually(lambda: cli.json("get", "job")["attempt"] > 2)
+    cli("stop", "job")
+    assert cli.states("--all") == {"job": "stopped"}
+    eventually(lambda: not cli.helpers("yard-supervisor") and not cli.helpers("yard-keeper"))
+
+
+def test_a_job_in_the_foreground_cannot_restart(cli):
+    assert "--detach" in cli("run", "--restart", "always", "true", status=2).stderr

@@ -1,0 +1,55 @@
+"""A shutdown starts nothing, and what it cuts short has not succeeded."""
+
+import os
+import signal
+from contextlib import suppress
+
+from tests.support.cli import eventually, is_running, read_when_written
+
+HELPERS = "yard-supervisor", "yard-keeper", "yard-standby", "yard-parent"
+
+
+def terminate_all(cli, *job_pids):
+    """As systemd does it: it stops them all, so that none acts before the others have the signal."""
+    pids = [*(pid for name in HELPERS for pid in cli.helpers(name)), *job_pids]
+    for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def start(cli, name, on_term, *flags):
+    script = f"trap '{on_term}' TERM; echo $$ > {name}.pid; while :; do sleep 0.05; done"
+    cli("run", "-d", "--name", name, *flags, "--", "sh", "-c", script)
+    return int(read_when_written(cli.folder / f"{name}.pid"))
+
+
+def test_a_shutdown_starts_no_queued_job_and_the_next_command_does(cli, tmp_path):
+    pid = start(cli, "slow", "sleep 0.5; exit 1", "--gpus", "all")
+    cli("run", "-d", "--name", "next", "--", "touch", "began")
+    terminate_all(cli, pid)
+    assert [cli.helpers(name) for name in HELPERS] == [[]] * 4
+    assert not (tmp_path / "began").exists()
+    cli("wait", "next")
+
+
+def test_a_job_that_saves_its_work_and_exits_0_has_not_succeeded(cli):
+    terminate_all(cli, start(cli, "train", "echo saved; exit 0"))
+    status = cli.json("get", "train")
+    assert (status["state"], status["reason"]) == ("failed", "shutdown")
+    assert cli("wait", "train", status=None).returncode != 0
+    assert cli("logs", "train").stdout.endswith("saved\n")
+
+
+def test_a_job_that_alone_gets_sigterm_ends_as_it_chooses(cli):
+    os.kill(start(cli, "train", "exit 0"), signal.SIGTERM)
+    cli("wait", "train")
+
+
+def test_a_server_with_a_restart_policy_comes_back(cli, tmp_path):
+    first = start(cli, "server", "rm server.pid; exit 0", "--restart", "on-failure:1")
+    terminate_all(cli, first)
+    cli("ps")
+    assert int(read_when_written(tmp_path / "server.pid")) != first
+    assert cli.until("server", "running")["attempt"] == 2
