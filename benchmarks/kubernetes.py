@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpuyard.backends.kubernetes import annotations
-from gpuyard.cluster.agent.publishing import devices_text
+from gpuyard.cluster.agent.node_annotations import devices_text
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import resource_names
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS

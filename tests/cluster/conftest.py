@@ -6,7 +6,7 @@ import pytest
 
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.clients.kube import objects
-from gpuyard.cluster.agent.publishing import devices_text
+from gpuyard.cluster.agent.node_annotations import devices_text
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.scheduler.extender import Extender, FilterArgs
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS

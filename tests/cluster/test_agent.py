@@ -135,7 +135,7 @@ def book_a_pod(kubelet_root):
     return ctx
 
 
-def test_a_pod_keeps_its_limits_if_the_agent_died_between_booking_and_receipt(cli, tmp_path):
+def test_a_pod_keeps_its_limits_if_the_agent_died_between_booking_and_backup(cli, tmp_path):
     (folder := tmp_path / "pods/1234-abcd").mkdir(parents=True)
     ctx = book_a_pod(tmp_path)
     Path(ctx.ledger.lifelines.path, "1234-abcd.json").unlink()

@@ -391,7 +391,7 @@ def test_a_pod_that_was_refused_before_room_appeared_is_tried_again_once():
     def after_a_quiet_while():
         touched.clear()
         for _ in range(3):
-            cluster.extender.remind_of_refused()
+            cluster.extender.requeue_refused()
         return touched
 
     cluster.node("n", "dgx-h100")
@@ -400,7 +400,7 @@ def test_a_pod_that_was_refused_before_room_appeared_is_tried_again_once():
         cluster.refusal(pod(name, gpu=1))
     assert after_a_quiet_while() == []
     cluster.state.release("holder")
-    cluster.extender.remind_of_refused()
+    cluster.extender.requeue_refused()
     assert touched == []
     # kube-scheduler comes back for two of them by itself.
     cluster.place(pod("placed", gpu=1))

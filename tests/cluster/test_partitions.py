@@ -11,7 +11,7 @@ from gpuyard.backends.kubernetes.device_requests import ask
 from gpuyard.backends.kubernetes.naming import DRA_DRIVER, dra_device_id, dra_device_name
 from gpuyard.backends.kubernetes.node_discovery import NodeDiscovery
 from gpuyard.clients.kube import objects
-from gpuyard.cluster.agent import publishing, slices
+from gpuyard.cluster.agent import node_annotations, slices
 from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.claims import Claims
 from gpuyard.cluster.agent.kubelet import CDI_KIND, Assignment, Folders
@@ -113,7 +113,7 @@ def test_the_agent_makes_what_was_planned_again_after_a_reboot_and_destroys_it(c
 
     # Another scheduler knows of it only from the node, as it would of a local job.
     host, entries = node.agent.scene().host, node.ctx.ledger.read().bookings()
-    text = publishing.holders_text(host, entries, observe(host, entries).uses)
+    text = node_annotations.holders_text(host, entries, observe(host, entries).uses)
     assert "outside" not in text
     other = type(cluster)()
     other.node("n", host.inventory, {annotations.HOLDERS: text})

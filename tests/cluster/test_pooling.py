@@ -11,7 +11,7 @@ from gpuyard.backends.kubernetes.device_requests import ask, beside, by_resource
 from gpuyard.backends.kubernetes.naming import dns_label
 from gpuyard.backends.kubernetes.pooling import POOL, as_used, pool_of
 from gpuyard.clients.kube import objects
-from gpuyard.cluster.agent.publishing import devices_text
+from gpuyard.cluster.agent.node_annotations import devices_text
 from gpuyard.cluster.config import Config
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.hardware.vendors import VENDORS
@@ -28,13 +28,13 @@ _NODE = {
     },
     "status": {"allocatable": {"nvidia.com/gpu": "30"}},
 }
-SURVEY = SimpleNamespace(
+DISCOVERY = SimpleNamespace(
     nodes=[decoded(_NODE, objects.Node)], is_needed=True, has_runtime_class=bool
 )
 
 
 def pod_for(name, **wanted):
-    asked = {key: ask(gpus, "auto", SURVEY, VENDORS) for key, gpus in wanted.items()}
+    asked = {key: ask(gpus, "auto", DISCOVERY, VENDORS) for key, gpus in wanted.items()}
     asked = pooled(asked, next(iter(wanted)), VENDORS)
     containers = [container(dns_label(key), **each.limits) for key, each in asked.items()]
     return pod(name, *containers, annotations=next(iter(asked.values())).annotations)
@@ -97,7 +97,7 @@ def test_a_pool_that_cannot_be_meant_is_refused(pool, limits):
 
 def test_only_a_resource_that_brings_devices_leaves_their_variables_to_its_plugin():
     def runtime_class(name, amount="1"):
-        return (asked := by_resources({name: amount}, SURVEY, VENDORS)) and asked.runtime_class
+        return (asked := by_resources({name: amount}, DISCOVERY, VENDORS)) and asked.runtime_class
 
     assert runtime_class("nvidia.com/gpu.partitioned") == "nvidia"
     assert runtime_class("nvidia.com/mig-1g.10gb") == "nvidia"
@@ -112,7 +112,7 @@ def test_a_pool_names_containers_as_their_pod_does():
 
 
 def test_resources_add_to_gpus_and_never_override_them():
-    asked = ask(Gpus(devices=[0], vendor="nvidia"), "auto", SURVEY, VENDORS)
+    asked = ask(Gpus(devices=[0], vendor="nvidia"), "auto", DISCOVERY, VENDORS)
     assert beside(asked, {"rdma/hca": "1"}, VENDORS).card_ids == (IDS[0],)
     assert beside(asked, {"nvidia.com/gpumem": "100"}, VENDORS).card_ids == ()
     with pytest.raises(InvalidField, match=r"nvidia\.com/gpu, which is given too"):

@@ -153,7 +153,7 @@ def test_each_of_four_numberings_goes_where_it_belongs(look, sysfs):
     assert (links[first.id, third.id].fabric, links[first.id, second.id].pcie) == ("hccs", "pix")
 
     # CANN refuses a list that does not ascend.
-    env = edits_for(grants_of(third, second), Gpus(), inventory, VENDORS).env
+    env = edits_for(grants_of(third, second), Gpus(), inventory, VENDORS, "numbers").env
     assert env["ASCEND_RT_VISIBLE_DEVICES"] == "1,2"
     assert env["GPUYARD_DEVICES"] == f"{second.id},{third.id}"
     assert env["GPUYARD_MEMORY_BYTES"] == "2,3"

@@ -13,7 +13,7 @@ from contextlib import closing
 
 import pytest
 
-from gpuyard.images import archives, loading, references, skopeo
+from gpuyard.images import archives, engine_loader, references, skopeo
 from gpuyard.images.catalogue import own_platform
 from gpuyard.model.errors import EngineError, InvalidInput
 from tests.support.cli import eventually, is_running, read_when_written
@@ -149,7 +149,7 @@ def test_an_engine_that_refuses_a_load(answer, message):
 
     engine = socket.create_server("s", family=socket.AF_UNIX)
     with engine, pytest.raises(EngineError, match=message):
-        list(loading.into_engine("unix://s", references.parse("app:1"), copy_to))
+        list(engine_loader.into_engine("unix://s", references.parse("app:1"), copy_to))
 
 
 def test_load_lists_the_archives_for_this_platform(cli, tmp_path):

@@ -79,7 +79,7 @@ def agent(
     config = _prepare(cluster_config).for_node(node)
     from gpuyard.clients.kube.credentials import connect
     from gpuyard.cluster.agent.kubelet import Folders
-    from gpuyard.cluster.agent.running import run
+    from gpuyard.cluster.agent.main import run
 
     paths = {name: path and os.path.abspath(path).rstrip("/") for name, path in folders.items()}
     endpoint = _endpoint(metrics_listen, hami_names)

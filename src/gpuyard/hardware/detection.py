@@ -20,7 +20,7 @@ from gpuyard.model.devices import Inventory, Topology, VendorState
 from gpuyard.system.sysfs import read_int
 
 
-class _Run(threading.Thread):
+class _DetectorThread(threading.Thread):
     """A detector's thread, which can be abandoned since a driver call cannot be interrupted."""
 
     def __init__(self, probe: Probe) -> None:
@@ -35,13 +35,13 @@ class _Run(threading.Thread):
 
 
 # At most one per vendor: polling a hung driver must not pile up threads.
-_abandoned: dict[str, _Run] = {}
+_abandoned: dict[str, _DetectorThread] = {}
 # Vendors whose library has got through a look in another process.
 _proven: set[str] = set()
 _asked: set[str] = set()
 
 
-def _has_ended(run: _Run, timeout_seconds: float) -> bool:
+def _has_ended(run: _DetectorThread, timeout_seconds: float) -> bool:
     """Wait for a detector while none of its steps is overdue, and return whether it ended."""
     while run.is_alive():
         left_seconds = run.probe.step_began_seconds + timeout_seconds - monotonic()
@@ -54,7 +54,7 @@ def _has_ended(run: _Run, timeout_seconds: float) -> bool:
 def _detect_here(probe: Probe, timeout_seconds: float) -> Detection:
     run = _abandoned.get(probe.vendor.name)
     if run is None or _has_ended(run, timeout_seconds):
-        run = _Run(probe)
+        run = _DetectorThread(probe)
         run.start()
         if _has_ended(run, timeout_seconds):
             return run.result
@@ -76,7 +76,7 @@ def _detect_vendor(probe: Probe, finder: Finder, timeout_seconds: float) -> Dete
         return Detection("absent", missing)
     from gpuyard.hardware import subprocess_probe
 
-    folders, look = finder.folders_needed(library), subprocess_probe.detect_apart
+    folders, look = finder.folders_needed(library), subprocess_probe.detect_in_child
     if vendor.name in _asked and not subprocess_probe.can_fork(folders):
         from gpuyard.hardware import forkserver
 

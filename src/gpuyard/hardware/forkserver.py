@@ -1,7 +1,7 @@
 """A fork server for each vendor, so that repeated detection starts no new interpreter.
 
-A standby is a child that takes one vendor's looks as `apart` does, each in a fork of itself. It
-never loads the library, so it holds no device open, and a new driver is met by the next look.
+A fork server is a child that runs each of one vendor's detections in a fork of itself. It
+never loads the library, so it holds no device open, and a new driver is met by the next detection.
 It reads a task per line, and writes empty lines while it works and then a line of JSON.
 """
 
@@ -32,7 +32,7 @@ class _Answer(Struct):
     has_answered: bool
 
 
-class _Standby:
+class _ForkServer:
     def __init__(self, env: dict[str, str], circumstances: object) -> None:
         self.circumstances = circumstances
         # By descriptor. A caller may close them all, and then open other files under their numbers.
@@ -94,7 +94,7 @@ class _Standby:
 
 
 # By vendor. One is taken out while it is asked, so that threads need no lock.
-_waiting: dict[str, _Standby] = {}
+_waiting: dict[str, _ForkServer] = {}
 
 
 def detect_again(probe: Probe, folders: Sequence[str], timeout_seconds: float) -> Detection:
@@ -106,22 +106,22 @@ def detect_again(probe: Probe, folders: Sequence[str], timeout_seconds: float) -
     # The loader remembers which folders did not exist.
     present = list(filter(os.path.isdir, env["LD_LIBRARY_PATH"].split(":")))
     circumstances = env, present, os.getresuid(), os.getgroups(), _working_folder()
-    standby, answer = _waiting.pop(name, None), None
+    server, answer = _waiting.pop(name, None), None
     try:
-        if standby and standby.circumstances == circumstances:
-            answer = standby.ask(probe, timeout_seconds)
+        if server and server.circumstances == circumstances:
+            answer = server.ask(probe, timeout_seconds)
         if answer is None:
-            if standby:
-                standby.end()
-            standby = None
+            if server:
+                server.end()
+            server = None
             with suppress(OSError):
-                standby = _Standby(env, circumstances)
-                answer = standby.ask(probe, timeout_seconds)
+                server = _ForkServer(env, circumstances)
+                answer = server.ask(probe, timeout_seconds)
     finally:
-        if standby and not (answer and _waiting.setdefault(name, standby) is standby):
-            standby.end()
+        if server and not (answer and _waiting.setdefault(name, server) is server):
+            server.end()
     if answer is None:
-        return subprocess_probe.detect_apart(probe, folders, timeout_seconds)
+        return subprocess_probe.detect_in_child(probe, folders, timeout_seconds)
     if not answer.has_answered:
         raise subprocess_probe.NoAnswer(answer.result)
     return answer.result
@@ -176,7 +176,9 @@ def _look(task: bytes) -> _Answer:
     import_module(f"gpuyard.hardware.{probe.vendor.detector}")
     gc.freeze()  # Or a collection in each fork would copy every page.
     try:
-        return _Answer(subprocess_probe.detect_apart(probe, (), timeout_seconds), has_answered=True)
+        return _Answer(
+            subprocess_probe.detect_in_child(probe, (), timeout_seconds), has_answered=True
+        )
     except subprocess_probe.NoAnswer as failure:
         return _Answer(failure.result, has_answered=False)
 

@@ -9,6 +9,6 @@ def maker_for(settings: Settings) -> Maker:
         from gpuyard.hardware.simulated_instances import SimulatedMaker
 
         return SimulatedMaker(settings)
-    from gpuyard.hardware.nvidia.making import NvmlMaker
+    from gpuyard.hardware.nvidia.mig_maker import NvmlMaker
 
     return NvmlMaker(settings)

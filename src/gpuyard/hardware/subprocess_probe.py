@@ -61,7 +61,7 @@ def has_stuck_child() -> bool:
     return any(_end_of(hang.pid) is None for hang in _hangs.values())
 
 
-def detect_apart(probe: Probe, folders: Sequence[str], timeout_seconds: float) -> Detection:
+def detect_in_child(probe: Probe, folders: Sequence[str], timeout_seconds: float) -> Detection:
     """Run a detector in a child process. `folders` join the loader's path for its library."""
     refuse_if_hung(name := probe.vendor.name)
     try:

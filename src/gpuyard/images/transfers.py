@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from gpuyard.images import archives, loading, skopeo
+from gpuyard.images import archives, engine_loader, skopeo
 from gpuyard.images.references import Reference
 from gpuyard.images.skopeo import End, Steps, Tell
 from gpuyard.model.errors import GpuyardError, InvalidInput
@@ -64,7 +64,7 @@ def load(stored: archives.Stored, name: Reference, destination: End | str) -> Tr
             if isinstance(destination, End):
                 yield from copy_to(destination)
             else:
-                yield from loading.into_engine(destination, name, copy_to)
+                yield from engine_loader.into_engine(destination, name, copy_to)
 
     return Transfer(stored.path, str(name), attempt)
 

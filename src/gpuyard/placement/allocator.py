@@ -213,19 +213,25 @@ def _refusal(search: Search, rejections: Mapping[str, Rejection]) -> Refusal:
         for pool in (search.eligible, search.free)
     )
     available = search.free if possible else search.eligible
-    ids = {slot.device.id for slot in available}
+    ids, awaits_closer = {slot.device.id for slot in available}, False
     if lacking := [each for each in request.include_ids if each not in ids]:
         rule = _must_include(host, lacking)
     elif len(available) < search.count:
         rule = f"only {len(available)} could serve" if available and not possible else ""
     elif has_room:
         rule = "strict mode waits for devices that are as close together as this host allows"
+        awaits_closer = True
     elif request.one_numa_node:
         rule = "the devices must be on one NUMA node"
     else:
         rule = "the devices must be of one vendor, and all cards or all partitions"
     return Refusal(
-        host=host, request=request, rejections=rejections, permanent=not possible, rule=rule
+        host=host,
+        request=request,
+        rejections=rejections,
+        permanent=not possible,
+        rule=rule,
+        awaits_closer=awaits_closer,
     )
 
 

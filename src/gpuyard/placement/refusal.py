@@ -20,6 +20,8 @@ class Refusal(Struct, frozen=True, kw_only=True):
     rule: str = ""
     # The rule is its owner's cap, which no device has a part in.
     is_capped: bool = False
+    # Enough devices are free, but strict mode waits for closer ones.
+    awaits_closer: bool = False
 
     def reasons(self) -> dict[str, str]:
         if self.is_capped:

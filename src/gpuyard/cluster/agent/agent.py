@@ -11,7 +11,7 @@ from gpuyard.backends.kubernetes import annotations
 from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import MERGE_PATCH, Api
 from gpuyard.cluster import hami
-from gpuyard.cluster.agent import bookings, kubelet, publishing, slices
+from gpuyard.cluster.agent import bookings, kubelet, node_annotations, slices
 from gpuyard.cluster.agent.cards import Cards
 from gpuyard.cluster.agent.claims import Claims
 from gpuyard.cluster.agent.dra import Driver
@@ -221,7 +221,7 @@ class Agent:
             uses = observe(scene.host, self._entries).uses
             self._busy_cards = {key for key, use in scene.cards.uses(uses).items() if not use.idle}
             self._offer(scene)
-            self._texts[annotations.HOLDERS] = publishing.holders_text(
+            self._texts[annotations.HOLDERS] = node_annotations.holders_text(
                 scene.host, self._entries, uses
             )
 
@@ -268,7 +268,7 @@ class Agent:
         }
         inventory = self.hardware.inventory
         texts = self._texts | {
-            annotations.DEVICES: publishing.devices_text(inventory, self._config, paused)
+            annotations.DEVICES: node_annotations.devices_text(inventory, self._config, paused)
         }
         if not inventory.devices and annotations.DEVICES not in self._on_node:
             return

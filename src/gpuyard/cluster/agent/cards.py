@@ -121,7 +121,7 @@ class Cards:
         if not granted and len(chosen) < size:
             count = len(required) + size - len(chosen)
             placed = self._place(vendor, count, required, partly_taken, choosing)
-            if isinstance(placed, Refusal) and choosing.strict and placed.rule.startswith("strict"):
+            if isinstance(placed, Refusal) and choosing.strict and placed.awaits_closer:
                 raise GpuyardError(f"no {size} devices can be given: {placed.describe()}")
             wanted = [] if isinstance(placed, Refusal) else placed
         # Whatever is still lacking comes from different cards, as far as there are any.

@@ -13,10 +13,10 @@ from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import wish_of
-from gpuyard.cluster.scheduler.choosing import SHUNNED, Chooser, Lack, obstacle
+from gpuyard.cluster.scheduler.chooser import SHUNNED, Chooser, Lack, obstacle
 from gpuyard.cluster.scheduler.preemption import victims_on
 from gpuyard.cluster.scheduler.quotas import Quotas
-from gpuyard.cluster.scheduler.requeue import Requeuer, remind
+from gpuyard.cluster.scheduler.requeue import Requeuer, requeue_pod
 from gpuyard.cluster.scheduler.state import BOUND_SECONDS, State
 from gpuyard.ledger.timings import Timings
 from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField
@@ -64,7 +64,7 @@ class Extender:
         self.config, self._api = config, api
         self.state, self.lock = State(Quotas(config.rows)), threading.Lock()
         self.chooser = Chooser(self.state, config)
-        self._reminders = Requeuer()
+        self._requeuer = Requeuer()
         self.is_ready = False
         self.timings, self.bindings = Timings(), {"bound": 0, "failed": 0}
 
@@ -83,7 +83,7 @@ class Extender:
             may_clear = self.state.expire()
             found = self._reserve(args.pod, names)
             is_refused = isinstance(found, dict)
-            self._reminders.answered(args.pod, self.state.changes, is_refused=is_refused)
+            self._requeuer.answered(args.pod, self.state.changes, is_refused=is_refused)
             if found is not None:
                 self.timings.decisions.add(time.monotonic() - began_at)
         if isinstance(found, dict):
@@ -112,11 +112,11 @@ class Extender:
             self.state.reserve(pod, found.node, found.grants)
         return found
 
-    def remind_of_refused(self) -> None:
+    def requeue_refused(self) -> None:
         with self.lock:
-            due = self._reminders.take_due(self.state.changes)
+            due = self._requeuer.take_due(self.state.changes)
         for uid, path in due.items():
-            remind(self._api, uid, path)
+            requeue_pod(self._api, uid, path)
 
     def bind(self, args: BindArgs) -> Reply:
         """Bind the pod to its node in one write.

@@ -47,7 +47,7 @@ class Requeuer:
         return {uid: self._refused.pop(uid)[0] for uid in outdated[-_MOST_AT_ONCE:]}
 
 
-def remind(api: Api, uid: str, path: str) -> None:
+def requeue_pod(api: Api, uid: str, path: str) -> None:
     """Have a pod tried again by touching its status, which a scheduler may write."""
     now = datetime.now(UTC).isoformat(timespec="seconds")
     body = {"metadata": {"uid": uid, "annotations": {annotations.RETRIED: now}}}

@@ -116,10 +116,10 @@ def follow_cluster(api: Api, extender: Extender) -> None:
         )
 
 
-def keep_reminding(extender: Extender) -> None:
+def keep_requeueing(extender: Extender) -> None:
     while True:
         time.sleep(requeue.LOOK_SECONDS)
-        extender.remind_of_refused()
+        extender.requeue_refused()
 
 
 def route(
@@ -226,5 +226,5 @@ def serve(
     if endpoint:
         metrics.start(endpoint, api, extender)
     in_background(follow_cluster, api, extender)
-    in_background(keep_reminding, extender)
+    in_background(keep_requeueing, extender)
     run(servers)

@@ -81,13 +81,13 @@ assert look() == 2 and procfs.stat(first) is None
 os.closerange(3, 100)
 files = [open(f"own{at}", "w+") for at in range(6)]
 until_gone(second)
-standby.IDLE_SECONDS = 0.2
+forkserver.IDLE_SECONDS = 0.2
 assert look() == 2
 assert [os.fstat(file.fileno()).st_size for file in files] == [0] * 6
 for pid in children():
     until_gone(pid)
 
-standby.IDLE_SECONDS = 600
+forkserver.IDLE_SECONDS = 600
 assert look() == 2
 os.environ["STANDIN_FOLDER"] = "/nowhere"
 print(json.dumps(look()))
@@ -98,13 +98,13 @@ print(json.dumps(look()))
 def test_a_keeper_ends_its_own_and_does_not_wait_for_it_as_for_the_workload(vendor_host):
     cli = vendor_host.install("ascend", cards(1))
     cli.env["GPUYARD_SHARE_CHECK_SECONDS"] = "0.1"
-    # The workload ends once its keeper has a standby, which a SIGTERM would not end.
+    # The workload ends once its keeper has a fork server, which a SIGTERM would not end.
     script = """
 import os, time
 from gpuyard.system import procfs
 def siblings():
     return {x.pid for x in procfs.all_processes() if x.parent == os.getppid()} - {os.getpid()}
-while not any("standby" in (procfs.read_text(f"/proc/{x}/cmdline") or "") for x in siblings()):
+while not any("forkserver" in (procfs.read_text(f"/proc/{x}/cmdline") or "") for x in siblings()):
     time.sleep(0.02)
 """
     cli.env["GPUYARD_GRACE_SECONDS"] = "3600"
