@@ -13,7 +13,9 @@ from gpuyard.executors.interface import Executor, Handle, JobSpec, Task
 from gpuyard.model.statuses import Observation
 from gpuyard.system.procfs import ProcessId
 
-SCRIPT = 'read go || exit; "$@" > "$0/out" 2>&1; echo $? > "$0/code.new"; mv "$0/code.new" "$0/code"'
+SCRIPT = (
+    'read go || exit; "$@" > "$0/out" 2>&1; echo $? > "$0/code.new"; mv "$0/code.new" "$0/code"'
+)
 
 
 class ShellPlan(Struct):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import gpuyard
-from tests.yard.test_rules import write_rules
+from tests.host.test_rules import write_rules
 
 SAMPLES = Path(__file__).parent
 

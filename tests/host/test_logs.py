@@ -19,7 +19,8 @@ def disk_bytes(cli):
 
 
 @pytest.mark.parametrize(
-    "middle", ["echo two > /dev/stderr", "echo two | tee /dev/stdout > /dev/null", ": > /dev/fd/1; echo two"]
+    "middle",
+    ["echo two > /dev/stderr", "echo two | tee /dev/stdout > /dev/null", ": > /dev/fd/1; echo two"],
 )
 def test_nothing_that_a_job_does_to_its_stdout_truncates_the_log(cli, middle):
     assert output_of(cli, f"echo one; {middle}; echo three") == "one\ntwo\nthree\n"

@@ -104,7 +104,19 @@ def test_a_supervisor_without_descriptors_fails_no_job_and_doctor_tells_of_it(ba
 def test_a_run_that_could_only_start_after_its_own_parent_is_refused(cli):
     inner = GPUYARD, "run", "--", "true"
     assert "job that it runs in" in cli("run", "--gpus", "all", "--", *inner, status=2).stderr
-    cli("run", "-d", "--name", "outer", "--gpus", "all", "--", "env", "-u", "GPUYARD_WORKLOAD_ID", *inner)
+    cli(
+        "run",
+        "-d",
+        "--name",
+        "outer",
+        "--gpus",
+        "all",
+        "--",
+        "env",
+        "-u",
+        "GPUYARD_WORKLOAD_ID",
+        *inner,
+    )
     cli("wait", "outer", status=2)
     cli("run", "--gpus", "7", "--", *inner)
 
@@ -131,7 +143,7 @@ def test_a_keeper_restores_its_job_in_a_state_folder_that_was_deleted(cli, tmp_p
 def test_a_time_limit_counts_elapsed_time_whatever_the_calendar_says(cli):
     a_day_behind = (
         "import sys, time; now = time.time; time.time = lambda: now() - 86400;"
-        "from gpuyard.cli.main import main; main()"
+        "from gpuyard.__main__ import main; main()"
     )
     behind = Cli(cli.folder, cli.env, [sys.executable, "-c", a_day_behind])
     behind.hold("job", "--time-limit", "1h")

@@ -1,7 +1,7 @@
 """What a backend does. A backend is where work is queued: this host, or a Kubernetes cluster."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from msgspec import Struct
@@ -159,6 +159,9 @@ class Submission(ABC):
 
     # With its namespace, unless that is the default one.
     name: str
+    # What would be sent to a cluster, and the images in it. Unlike `preview`, these ask it nothing.
+    manifests: Sequence[dict[str, Any]] = ()
+    images: tuple[ImageChoice, ...] = ()
 
     @abstractmethod
     def handle(self) -> WorkloadHandle:

@@ -157,16 +157,16 @@ class _Suggestions(click.Choice[str]):
 @click.option("--rm", "remove", is_flag=True, help="Forget the workload when it ends.")
 @click.option("--grace", type=float, metavar="SECONDS", help="Time from SIGTERM to SIGKILL.")
 @click.option("--ulimit", multiple=True, metavar="NAME=SOFT[:HARD]", help="A resource limit.")
+@click.option("--restart", default="no", metavar="always|on-failure[:N]", help="When to restart.")
+@click.option("-i", "--interactive", is_flag=True, help="Pass stdin on; with -d, store it.")
 @click.option("--image", metavar="IMAGE", help="Run in a container. All options below are for one.")
 @click.option("--entrypoint", metavar="PROGRAM", help="In place of the image's.")
 @click.option("--pull", type=click.Choice(PULL_POLICIES), default="missing", help="When to pull.")
-@click.option("-i", "--interactive", is_flag=True, help="Pass stdin on.")
 @click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
 @click.option("-v", "--volume", multiple=True, metavar="SOURCE:PATH[:ro]", help="Mount it.")
 @click.option("--mount", multiple=True, metavar="type=bind,src=..,dst=..", help="The same.")
 @click.option("--tmpfs", multiple=True, metavar="PATH[:size=1g]", help="Mount memory.")
 @click.option("-p", "--publish", multiple=True, metavar="[IP:]HOST:PORT", help="Publish a port.")
-@click.option("--restart", default="no", metavar="always|on-failure[:N]", help="When to restart.")
 @click.option("--shm-size", metavar="SIZE", help="Of /dev/shm. With GPUs, large by default.")
 @click.option("--cpus", metavar="N", help="At most this many CPUs' time.")
 @click.option("-m", "--memory", "memory_limit", metavar="SIZE", help="At most this much RAM.")
@@ -203,12 +203,12 @@ def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags
     if not flags["command"] and not flags["image"]:
         raise InvalidInput("no command is given", "Put it after --, as in: run -- python train.py")
 
-    def look() -> Inventory | None:
+    def inventory() -> Inventory | None:
         is_for_cluster = (options.on or options.settings().engine) == KUBERNETES
         return None if is_for_cluster else options.node_context().inventory()
 
     with naming_flags(flags):
-        workload = workload_of(flags, look)
+        workload = workload_of(flags, inventory)
         streams = Streams(
             detached=detach, stdin=flags["interactive"], tty=flags["tty"], output=flags["output"]
         )
@@ -284,10 +284,10 @@ def _shells_env() -> dict[str, str]:
 def _print_plan(submission: Submission) -> int:
     from gpuyard.model.secrets import masked
 
+    if submission.manifests:
+        _Terminal().images(submission.images)
+        return _print_manifests(list(submission.manifests))
     plan = submission.preview()
-    if plan.manifests:
-        _Terminal().images(plan.images)
-        return _print_manifests(list(plan.manifests))
     hidden = {field: masked(getattr(plan, field)) for field in _USERS_PLAN_FIELDS}
     print_json(replace(plan, **hidden))
     return 0

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from gpuyard.cli.common import say
@@ -16,7 +15,7 @@ _BAR_COLUMNS = 30
 _CLEAR_LINE = "\r\x1b[K"
 
 
-class PullProgress(AbstractContextManager["PullProgress"]):
+class PullProgress:
     def __init__(self) -> None:
         self._image = ""
         self._shown_at = 0.0
@@ -47,6 +46,3 @@ class PullProgress(AbstractContextManager["PullProgress"]):
         if self._has_bar:
             self._has_bar = False
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
-
-    def __exit__(self, *failure: object) -> None:
-        self.clear()

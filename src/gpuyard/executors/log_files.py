@@ -50,22 +50,28 @@ def read(
 ) -> Iterator[bytes]:
     """Yield an attempt's log until it cannot grow, and b"" whenever none has come for a moment."""
     offset = 0 if tail is None else _start_of_last_lines(folder, attempt, tail)
-    ends_line = True
+    ends_line, dropped_bytes = True, 0
     while True:
         is_last = not may_grow()
         for start, file in _segments(folder, attempt):
             if start > offset:
-                dropped = f"[gpuyard: {format_bytes(start - offset)} of output were dropped here]\n"
-                yield (b"" if ends_line else b"\n") + dropped.encode()
-                offset, ends_line = start, True
+                offset, dropped_bytes = start, dropped_bytes + start - offset
             file.seek(offset - start)
             while chunk := file.read(_CHUNK_BYTES):
-                offset, ends_line = offset + len(chunk), chunk.endswith(b"\n")
-                yield chunk
+                yield _note_of(dropped_bytes, ends_line) + chunk
+                offset, ends_line, dropped_bytes = offset + len(chunk), chunk.endswith(b"\n"), 0
         if is_last:
+            yield _note_of(dropped_bytes, ends_line)
             return
         time.sleep(IDLE_SECONDS)
         yield b""
+
+
+def _note_of(dropped_bytes: int, is_at_line_start: bool) -> bytes:
+    if not dropped_bytes:
+        return b""
+    note = f"[gpuyard: {format_bytes(dropped_bytes)} of output were dropped here]\n"
+    return (note if is_at_line_start else f"\n{note}").encode()
 
 
 def _segments(

@@ -184,6 +184,13 @@ def restore(job: LockedJob, ctx: NodeContext, spec: JobSpec | None) -> None:
 def finish(job: LockedJob, end: Observation) -> None:
     """End an attempt. The job ends with it, unless its policy is to restart."""
     job.record = replace(job.record, entry=_as_booked(job))
+    if end.reason == "postponed":  # Its executor knows that nothing of it has run.
+        if not job.record.restarts:
+            job.record = replace(job.record, started_at=None, started_boot_seconds=None)
+        if job.files.stop_request() is None:
+            with suppress(StateError):
+                return postpone(job, end.message)
+        end = replace(end, reason="cannot_start")
     if _restarts_after(job, end):
         with suppress(StateError):
             return _restart(job, end)

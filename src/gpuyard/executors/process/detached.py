@@ -130,13 +130,13 @@ class DetachedTask(ProcessTask):
         is_there = self._living_parents() or self.main.stat()
         state = self._state()
         if state.has_ended and not state.has_begun:
-            return Observation("failed", "its start was cut short", 125, reason="cannot_start")
+            return Observation("failed", "its start was cut short", 125, reason="postponed")
         if state.has_ended:
             end = ended_with(state.wait_status, was_cut_short=state.was_cut_short)
             return replace(end, ended_at=state.ended_at_ns / 1e9)
         if is_there:
             return None
-        if self._has_rebooted:
+        if self._has_rebooted or state.was_cut_short:
             return Observation("failed", "the host went down while it ran", reason="shutdown")
         return UNKNOWN_END
 

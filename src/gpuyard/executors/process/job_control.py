@@ -4,6 +4,7 @@ Client, keeper and command share the shell's process group and terminal. The cli
 the signals meant for it alone, stops when the command stops, and ends as the command ended.
 """
 
+import mmap
 import os
 import signal
 import time
@@ -21,7 +22,13 @@ from gpuyard.executors.process.spawn import open_output, spawn
 from gpuyard.executors.process.task import SHUTDOWN_SECONDS, UNKNOWN_END, ProcessTask, ended_with
 from gpuyard.hardware.detection import end_forkservers
 from gpuyard.model.errors import CannotStart, GpuyardError
-from gpuyard.model.statuses import CLIENT_KILLED, EVICTIONS, STOPPED, Observation
+from gpuyard.model.statuses import (
+    CLIENT_KILLED,
+    CUT_SHORT_EXIT_CODE,
+    EVICTIONS,
+    STOPPED,
+    Observation,
+)
 from gpuyard.system import descriptors, libc, procfs
 from gpuyard.system.failures import decode_failure, encode_failure
 from gpuyard.system.procfs import KEEPER_NAME, ProcessId, Stat
@@ -32,6 +39,9 @@ _ECHO_SECONDS = 1
 _SI_USER = 0
 # Begins the keeper's report of an end, as opposed to that of a failure.
 _ENDED = b"="
+_ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
+# The job's wait status in digits. The client shares this memory, in case the keeper is killed.
+_reaped = mmap.mmap(-1, 8)
 
 
 def run(plan: ProcessPlan, job: Foreground) -> int:
@@ -77,7 +87,7 @@ def _keep(
         if os.getppid() == client:
             job.start(lambda launch: _start(plan, launch, mask))
             # The job was not there to get these. The client's copies will reach it instead.
-            while signal.sigtimedwait(signals.FORWARDED, 0):
+            while signal.sigtimedwait(set(signals.FORWARDED) - {signal.SIGTERM}, 0):
                 pass
             descriptors.close_all_but([*job.fds, report])
             descriptors.point_at_null((0, 1, 2))
@@ -101,6 +111,8 @@ def _start(plan: ProcessPlan, launch: Launch, mask: Iterable[int]) -> Observatio
             os.set_inheritable(fd, False)
 
     def commit(pids: list[ProcessId]) -> None:
+        if signal.SIGTERM in signal.sigpending():  # A shutdown starts nothing.
+            raise CannotStart("it got SIGTERM before it started", "", CUT_SHORT_EXIT_CODE)
         launch.commit(Handle(main=pids[0], steward=ProcessId.of(os.getpid())), plan.obstacles)
 
     # posix_spawn leaves glibc's own two signals ignored.
@@ -130,7 +142,12 @@ def _take_over(job: Foreground) -> tuple[int | None, Observation]:
     last = job.observe()
     if last and not last.ended and job.handle():
         return _watch(job, None)
-    return None, last if last and last.ended else UNKNOWN_END
+    return _reaped_status(), last if last and last.ended else UNKNOWN_END
+
+
+def _reaped_status() -> int | None:
+    digits = _reaped[:].rstrip(b"\0")
+    return int(digits) if digits else None
 
 
 def _relay_until_exit(keeper: int, job: Foreground) -> None:
@@ -176,7 +193,7 @@ class _ChildTask(ProcessTask):
         self._has_children = True
         self._request: Observation | None = None
         self._group_signals: dict[int, float] = {}
-        self.wait_status: int | None = None
+        self.wait_status = _reaped_status()
 
     def poll(self) -> Observation | None:
         own = self._own_end()
@@ -186,9 +203,8 @@ class _ChildTask(ProcessTask):
         if self._client is None and self.main.stat() is None:
             end_forkservers()
         try:
-            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-                if child[0] == self.main.pid and self.wait_status is None:
-                    self._main_changed(child[1])
+            while child := os.waitid(os.P_ALL, 0, _ANY_CHANGE | os.WNOHANG | os.WNOWAIT):
+                self._take_change(child)
         except ChildProcessError:
             self._has_children = False
         if self.wait_status is None:
@@ -214,19 +230,31 @@ class _ChildTask(ProcessTask):
             self._job.tell(message)
         self.signal_client(signal.SIGCHLD)
 
-    def _main_changed(self, wait_status: int) -> None:
+    def _take_change(self, child: os.waitid_result) -> None:
+        is_main = child.si_pid == self.main.pid and self.wait_status is None
+        if child.si_code in (os.CLD_STOPPED, os.CLD_CONTINUED):
+            # ECHILD if it has exited since, which the next look finds.
+            with suppress(ChildProcessError):
+                taken = os.waitid(os.P_PID, child.si_pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG)
+                if taken and is_main:
+                    self._follow_main(taken)
+            return
+        if is_main:  # Stored while the zombie still holds it for whoever comes after us.
+            self.wait_status = child.si_status << 8 * (child.si_code == os.CLD_EXITED)
+            _reaped[:] = b"%08d" % self.wait_status
+        os.waitpid(child.si_pid, 0)
+
+    def _follow_main(self, change: os.waitid_result) -> None:
         """Have the client stop and resume with the job, since the shell sees only the client."""
-        if os.WIFSTOPPED(wait_status):
+        if change.si_code == os.CLD_STOPPED:
             # The shell's SIGCONT would discard our copy, and the client's would then seem new.
             while own_copy := signal.sigtimedwait(procfs.TERMINAL_STOPS, 0):
                 self._handle(own_copy)
-            self.signal_client(signals.RELAY_OF.get(os.WSTOPSIG(wait_status), signal.SIGSTOP))
+            self.signal_client(signals.RELAY_OF.get(change.si_status, signal.SIGSTOP))
             if self._client is None:
                 os.kill(os.getpid(), signal.SIGSTOP)
-        elif os.WIFCONTINUED(wait_status):
-            self.signal_client(signal.SIGCONT)
         else:
-            self.wait_status = wait_status
+            self.signal_client(signal.SIGCONT)
 
     def signal_client(self, number: int) -> None:
         if self._client == os.getppid():

@@ -8,9 +8,9 @@ from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.devices import Device, Inventory, Process, Reading
 from gpuyard.node.strays import stray_bytes
 from gpuyard.system.procfs import ProcessId
+from tests.host.test_rules import write_rules
 from tests.support import nvml
 from tests.support.cli import GPUYARD, eventually, is_running, read_when_written
-from tests.yard.test_rules import write_rules
 
 STRAYED = "it uses 19.5 GiB on device 0, but was granted device 1"
 

@@ -14,7 +14,7 @@ def busy(index, *pids_and_mib):
     return nvml.card(index, 81920, used_mib, 0, compute=nvml.processes(*pids_and_mib))
 
 
-def test_s2_outside_programs_count_against_a_card_and_are_named(driver, visible):
+def test_outside_programs_count_against_a_card_and_are_named(driver, visible):
     outsider = visible(4194000)
     cli = driver([busy(at, (outsider, 75_000)) if at < 4 else busy(at) for at in range(8)])
     assert cli.granted("--gpus", "4", "--gpu-memory", "70Gi") == ["4", "5", "6", "7"]
@@ -25,7 +25,7 @@ def test_s2_outside_programs_count_against_a_card_and_are_named(driver, visible)
 
 
 @pytest.mark.parametrize("can_be_seen", [True, False], ids=["on the host", "in a container"])
-def test_s2_managed_jobs_are_not_counted_twice(driver, visible, tmp_path, can_be_seen):
+def test_managed_jobs_are_not_counted_twice(driver, visible, tmp_path, can_be_seen):
     cli = driver([busy(0)])
     script = "env -i sleep 600 & echo $! > worker; wait"
     cli("run", "-d", "--gpu-memory", "40Gi", "--", "sh", "-c", script)

@@ -115,9 +115,10 @@ def fill(disk):
 
 
 def test_a_full_disk_is_a_clear_error_and_harms_no_running_job(cli, small_disk):
-    script = f"{UNTIL_FILE[2]}; seq 20000 && exit 6"
+    script = f"echo begun; {UNTIL_FILE[2]}; seq 20000 && exit 6"
     cli("run", "-d", "--name", "job", "--gpus", "all", "--", "sh", "-c", script, "go")
     cli.hold("queued")
+    eventually(lambda: cli("logs", "job").stdout)
 
     fill(small_disk)
     for flags in ([], ["-d"]):
@@ -129,6 +130,22 @@ def test_a_full_disk_is_a_clear_error_and_harms_no_running_job(cli, small_disk):
     assert cli("logs", "job", "--tail", "1").stdout == "20000\n"
     (small_disk / "filler").unlink()
     eventually(lambda: cli.states() == {"queued": "running"})
+
+
+def test_output_that_a_full_disk_cannot_take_is_counted_and_stalls_no_job(cli, small_disk):
+    script = f"{UNTIL_FILE[2]}; head -c 3M /dev/zero && exit 6"
+    cli("run", "-d", "--name", "job", "--", "sh", "-c", script, "go")
+    fill(small_disk)
+    (cli.folder / "go").touch()
+    cli("wait", "job", status=6)
+    assert cli("logs", "job").stdout == "[gpuyard: 3 MiB of output were dropped here]\n"
+
+
+def test_a_log_cannot_fill_the_ledgers_disk(cli, small_disk):
+    cli("run", "-d", "--name", "job", "--", "sh", "-c", "yes | head -c 40M; echo last")
+    cli("wait", "job")
+    assert cli("logs", "job", "--tail", "1").stdout == "last\n"
+    cli("run", "-d", "--", "true")
 
 
 def test_a_lease_is_released_on_a_full_disk_while_its_program_lives_on(cli, small_disk):

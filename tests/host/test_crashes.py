@@ -202,4 +202,6 @@ def test_fifty_concurrent_runs_with_random_sigkills(cli, tmp_path, seed):
         assert name not in finished or "exit status is unknown" in stderr
     cli("run", "--no-wait", "--gpus", "all", "--", "true")
     leftovers = [path.name for path in cli.in_state("holders/*")]
-    assert [name for name in leftovers if not name.startswith(("supervisor-", "keeper-", "."))] == []
+    assert [
+        name for name in leftovers if not name.startswith(("supervisor-", "keeper-", "."))
+    ] == []

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from tests.host.test_rules import write_rules
 from tests.support import nvml
-from tests.yard.test_rules import write_rules
 
 PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
 NOT_STARTED, IN_PROGRESS, COMPLETED = 1, 2, 3

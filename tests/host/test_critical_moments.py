@@ -1,0 +1,63 @@
+"""Signals at the moments that the soak only hits now and then."""
+
+import os
+import signal
+import sys
+
+from tests.support.cli import Cli, eventually, is_running, parents_of
+
+# Runs the command line, with a line of Python before or after a function of its life cycle.
+_PROGRAM = """
+import os, signal, sys
+from gpuyard.backends.host import launch, lifecycle
+from gpuyard.cli.main import run_command_line
+
+client, real = os.getpid(), {function}
+def wrapped(*arguments, **options):
+    {before}
+    result = real(*arguments, **options)
+    {after}
+    return result
+{function} = wrapped
+run_command_line()
+"""
+
+
+def intercepted(cli, function, *, before="pass", after="pass"):
+    program = _PROGRAM.format(function=function, before=before, after=after)
+    return Cli(cli.folder, cli.env, [sys.executable, "-c", program], start_new_session=True)
+
+
+def test_a_job_whose_starter_is_killed_just_before_it_begins_is_started_again(cli):
+    starter = intercepted(cli, "lifecycle.commit", after="os.kill(client, 9)")
+    starter("run", "-d", "--name", "a", "sh", "-c", "echo once; exit 3", status=-9)
+    cli("wait", "a", status=3)
+    assert cli("logs", "a").stdout == "once\n"
+
+
+def test_a_foreground_keeper_that_is_killed_after_the_job_has_ended_loses_no_status(cli):
+    kill_keeper = "os.getpid() == client or os.kill(os.getpid(), 9)"
+    client = intercepted(cli, "lifecycle.finish", before=kill_keeper)
+    client("run", "--name", "a", "sh", "-c", "exit 3", status=3)
+    assert cli.json("get", "a")["exit_code"] == 3
+
+
+def test_a_shutdown_just_before_a_foreground_start_starts_nothing(cli):
+    client = intercepted(cli, "launch.start", before="os.killpg(client, signal.SIGTERM)")
+    client("run", "touch", "ran", status=143)
+    assert not (cli.folder / "ran").exists()
+
+
+def test_a_job_that_a_shutdown_has_to_kill_is_cut_short_and_not_lost(cli):
+    cli("run", "-d", "--name", "a", "sleep", "1d")
+    job = cli.json("get", "a")["pid"]
+    parents = parents_of(job)
+    (state,) = cli.in_state("a/exit")
+    for pid in parents:
+        before = state.read_bytes()
+        os.kill(pid, signal.SIGTERM)
+        eventually(lambda before=before: state.read_bytes() != before)
+    for pid in (*reversed(parents), job):
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda pid=pid: not is_running(pid))
+    assert cli.until("a", "failed")["reason"] == "shutdown"
