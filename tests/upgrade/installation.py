@@ -1,0 +1,57 @@
+"""A folder that holds the released gpuyard or today's, with this environment's dependencies."""
+
+import io
+import platform
+import runpy
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+RELEASE = "1eb0c40"
+_REPOSITORY = Path(__file__).parents[2]
+
+
+def _git(*arguments):
+    # A checkout that belongs to another user, as in many a CI container, is still ours to read.
+    command = ["git", "-c", f"safe.directory={_REPOSITORY}", "-C", _REPOSITORY, *arguments]
+    return subprocess.run(command, capture_output=True, check=True).stdout
+
+
+def has_release():
+    """Return whether the history has the release. A shallow clone or an archive does not."""
+    try:
+        _git("cat-file", "-e", f"{RELEASE}^{{commit}}")
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    return True
+
+
+class Installation:
+    """The environment's `gpuyard` command runs this one if it is given `env`."""
+
+    def __init__(self, folder):
+        self._package = Path(folder, "gpuyard")
+        self.env = {"PYTHONPATH": str(folder)}
+
+    def install_release(self, *, with_native_files=False):
+        """Only containers and enforced shares need its native files, which take a compiler."""
+        archive = _git("archive", RELEASE, "src/gpuyard", "native", "hatch_build.py")
+        with tempfile.TemporaryDirectory() as source:
+            with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+                tar.extraction_filter = getattr(tarfile, "data_filter", None)
+                tar.extractall(source)
+            if with_native_files:
+                build = runpy.run_path(f"{source}/hatch_build.py")
+                build["compile_all"](platform.machine(), Path(source, build["OUTPUT"]))
+            self._replace_with(Path(source, "src/gpuyard"))
+
+    def install_current(self):
+        self._replace_with(_REPOSITORY / "src/gpuyard")
+
+    def _replace_with(self, package):
+        """Delete the old files and write new ones, as pip does."""
+        shutil.rmtree(self._package, ignore_errors=True)
+        shutil.copytree(package, self._package)
+        (self._package / "__init__.py").touch()
