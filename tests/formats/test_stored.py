@@ -3,11 +3,13 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import sqlite3
 import struct
 import time
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
@@ -27,29 +29,42 @@ from tests.support.pods import pod
 V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
 
 
-@pytest.fixture
-def rebooted(bare_cli, tmp_path):
-    """The state of a host that went down with one job ended, one running and one queued."""
+def as_ours(data):
     uid = os.geteuid()
+    data = data.replace(b'"owner_uid":0', b'"owner_uid":%d' % uid)
+    return data.replace(b"supervisor-0", b"supervisor-%d" % uid)
 
-    def as_ours(path):
-        text = path.read_text().replace('"owner_uid":0', f'"owner_uid":{uid}')
-        return text.replace("supervisor-0", f"supervisor-{uid}")
 
-    state = tmp_path / "state/simulated/a100-mig"
-    (tmp_path / "state").mkdir(0o700)
-    (state / "ledger").mkdir(parents=True)
-    with closing(sqlite3.connect(state / "ledger/ledger.db")) as connection:
-        connection.executescript(as_ours(V1 / "ledger.sql"))
-    own = state / f"users/{uid}"
+def restore_workloads(cli, samples, active):
+    """Put the sample workloads into the state folder, and return the simulated host's folder."""
+    state = cli.folder / "state/simulated/a100-mig"
+    (cli.folder / "state").mkdir(0o700)
+    own = state / f"users/{os.geteuid()}"
     own.mkdir(0o700, parents=True)
     (own / "active").mkdir()
-    for name in ("holder", "queued"):
+    for name in active:
         (own / "active" / name).touch()
-    for path in V1.glob("workloads/*/*"):
-        (own / path.parent.relative_to(V1)).mkdir(parents=True, exist_ok=True)
-        (own / path.relative_to(V1)).write_text(as_ours(path))
-    bare_cli.env["GPUYARD_SIMULATE"] = "a100-mig"
+    for path in samples.glob("workloads/*/*"):
+        (own / path.parent.relative_to(samples)).mkdir(parents=True, exist_ok=True)
+        (own / path.relative_to(samples)).write_bytes(as_ours(path.read_bytes()))
+    cli.env["GPUYARD_SIMULATE"] = "a100-mig"
+    return state
+
+
+@pytest.fixture
+def rebooted(bare_cli):
+    """A host that went down with one job ended, one running and one queued."""
+    state = restore_workloads(bare_cli, V1, active=("holder", "queued"))
+    (state / "ledger").mkdir()
+    with closing(sqlite3.connect(state / "ledger/ledger.db")) as connection:
+        connection.executescript(as_ours((V1 / "ledger.sql").read_bytes()).decode())
+    return bare_cli
+
+
+@pytest.fixture
+def rebooted_v2(bare_cli):
+    """A host that went down before any keeper had recorded the ends of two jobs."""
+    restore_workloads(bare_cli, V2, active=("unseen", "resumed"))
     return bare_cli
 
 
@@ -60,8 +75,40 @@ def test_v1_ledger_and_records(rebooted):
     assert found == {"ended": ("failed", 3), "holder": ("failed", None), "queued": ("succeeded", 0)}
 
 
+def test_v2_record_keeps_its_reason_and_a_log_for_each_attempt(rebooted_v2):
+    status = rebooted_v2.json("get", "twice")
+    assert (status["state"], status["reason"], status["exit_code"]) == ("failed", "error", 3)
+    assert (status["attempt"], status["restarts"]) == (2, 1)
+    assert rebooted_v2("logs", "twice").stdout == "try\n"
+    assert rebooted_v2("logs", "twice", "--previous").stdout == "try\n"
+
+
+def test_v2_log_in_parts_says_what_was_dropped(rebooted_v2):
+    printed = "".join(f"{number}\n" for number in range(1, 2001))
+    start, note, rest = re.split(r"\n?\[gpuyard: (.*)\]\n", rebooted_v2("logs", "long").stdout)
+    assert (start, rest) == (printed[:257], printed[8224:])
+    assert note == f"{8224 - 257} B of output were dropped here"
+    assert rebooted_v2("logs", "--tail", "2", "long").stdout == "1999\n2000\n"
+
+
+def test_v2_exit_file_gives_the_status_that_no_keeper_saw(rebooted_v2):
+    status = rebooted_v2.json("get", "unseen")
+    assert (status["state"], status["reason"], status["exit_code"]) == ("failed", "error", 7)
+    started_at, ended_at = (datetime.fromisoformat(status[f"{x}_at"]) for x in ("started", "ended"))
+    assert 0 < (ended_at - started_at).total_seconds() < 60
+    assert rebooted_v2("logs", "unseen").stdout == "began\ndone\n"
+
+
+def test_v2_job_that_a_shutdown_cut_short_restarts_from_its_spec_and_stdin(rebooted_v2):
+    """It had exited with 0, so only the exit file's times of SIGTERM say that it is not done."""
+    rebooted_v2("wait", "resumed")
+    status = rebooted_v2.json("get", "resumed")
+    assert (status["state"], status["attempt"], status["restarts"]) == ("succeeded", 2, 0)
+    assert rebooted_v2("logs", "resumed").stdout == f"from stdin\n{9728 << 20}\n"
+
+
 def test_v1_workload_file_is_still_the_workload_that_was_applied(rebooted):
-    """Or applying it after an upgrade would replace the running job."""
+    """Otherwise applying it after an upgrade would replace the running job."""
     stored = (V1 / "workloads/queued/status.json").read_text()
     rebooted("wait", "queued")
     rebooted("apply", "-f", V1 / "workload.yaml", cwd="/")
@@ -114,7 +161,7 @@ def test_v1_limits_are_read_by_the_limiter_and_by_resize(rig):
 
 
 def test_v1_usage_and_activity_are_read_and_left_as_they_are(tmp_path, monkeypatch):
-    """Of a running workload, whose own copy of the limiter knows no later version."""
+    """They belong to a running workload, whose own copy of the limiter knows no later version."""
     path = shutil.copy(V1 / "usage", tmp_path)
     with open(path, "r+b") as living:
         fcntl.lockf(living, fcntl.LOCK_EX, 1)
