@@ -1,4 +1,4 @@
-"""Thousands of workloads under faults. Needs root, for its tmpfs and its own Docker."""
+"""Thousands of workloads under faults. The full disk and its own Docker need root."""
 
 import argparse
 import os
@@ -11,27 +11,35 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+import gpuyard
 from gpuyard.ledger.folder import DRAFT_PREFIX
 from gpuyard.system.libc import adopt_orphans
-from gpuyard.system.procfs import KEEPER_NAME, SUPERVISOR_NAME
 from tests.soak import growth
-from tests.soak.clients import CARD_BYTES, CLIENT_NAME
-from tests.soak.faults import Faults, family, kill
+from tests.soak.clients import CARD_BYTES, output_path
+from tests.soak.faults import KEEPER, SUPERVISOR, VICTIMS, Faults, family, living, send
 from tests.soak.journal import Journal
-from tests.support.cli import Cli, keeper_of
+from tests.support.cli import Cli, eventually
 from tests.support.engines import Engine
 
-_LANES = 6
+# A job that ignores SIGTERM can finish within the longer one.
+_SHUTDOWN_GRACE_SECONDS = 0.2, 1.5
+# The progress after which there is no shutdown, so that some processes live long enough to grow.
+_GAUGED_FROM = 0.7
 _DRAIN_SECONDS = 90
+# Between two shutdowns.
+_LEAST_ANSWERS = 30
 
 
-def _set_up(folder, with_engine, undo):
+def _set_up(folder, options, undo):
     (disk := folder / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=192m", "tmpfs", disk], check=True)
-    undo.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
-    undo.callback(lambda: [kill(pid) for pid in family()])
+    (folder / "output").mkdir()
+    if not options.no_full_disk:
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=192m", "tmpfs", disk], check=True)
+        undo.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
+    undo.callback(lambda: [send(process) for process in family().values()])
     engine = Engine(folder, "docker26")
     env = {
         "PATH": os.defpath,
@@ -42,78 +50,119 @@ def _set_up(folder, with_engine, undo):
         "GPUYARD_GRACE_SECONDS": "0",
         "DOCKER_CONFIG": str(folder / "no-logins"),
         "DOCKER_HOST": engine.address,
+        "CONTAINER_HOST": f"unix://{folder}/no-engine",
+        "KUBECONFIG": str(folder / "no-kubeconfig"),
     }
     cli = Cli(folder, env, timeout=_DRAIN_SECONDS)
     (folder / "host.json").write_text(cli("--simulate", "dgx-h100", "snapshot").stdout)
     (folder / "journal").touch()
     env["GPUYARD_SIMULATE"] = str(folder / "host.json")
-    if with_engine:
-        undo.callback(engine.lab, "down")
-        engine.start_daemon()
-    return cli, engine if with_engine else None
+    if options.no_engine:
+        return cli, None
+    undo.callback(engine.lab, "down")
+    engine.start_daemon()
+    return cli, engine
 
 
-def _strike(cli, options, faults, dice):
-    """Until the lanes are through. Gives a gauge of each process that lives long."""
-    folder, share = cli.folder, 0 if options.no_engine else options.container_share
-    # Its time limit keeps a supervisor there even when nobody waits.
-    cli("run", "-d", "--name", "lasting", "--gpus", "0", "--time-limit", "1d", "sleep", "1d")
-    gauges = {"keeper": growth.Gauge(keeper_of(cli.json("get", "lasting")["pid"]))}
-    faults.spared.add(gauges["keeper"].pid)
-    each = -(-options.workloads // _LANES)
-    with open(folder / "errors", "a") as errors:
-        *lanes, platform = (
+def _log_in(cli, options, boot):
+    """Start the submitters. The last is the one that uses the library."""
+    share = 0 if options.no_engine else options.container_share
+    program = sys.executable, "-m", "tests.soak.clients", cli.folder, str(options.seed)
+    with open(cli.folder / "errors", "a") as errors:
+        return [
             subprocess.Popen(
-                [sys.executable, "-m", "tests.soak.clients", *map(str, arguments)],
+                [*program, f"{role}b{boot}", str(share)],
                 env=cli.env,
-                cwd=folder,
+                cwd=cli.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
             )
-            for arguments in (
-                *((folder, options.seed, f"lane{at}", each, share) for at in range(_LANES)),
-                (folder, options.seed, "platform", -1, share),
-            )
-        )
-    gauges["library"] = growth.Gauge(platform.pid)
-    upsets = [faults.lose_card, lambda: faults.fill_disk(options.upset_seconds / 3)]
-    upsets += [faults.crash_engine] * (not options.no_engine)
+            for role in (*(f"lane{at}" for at in range(options.lanes)), "platform")
+        ]
+
+
+def _spare_and_gauge(cli, faults, platform):
+    """Keep the keeper and the supervisor alive from here on, and return gauges of their growth."""
+    # Its time limit keeps a supervisor there even when nobody waits.
+    cli("run", "-d", "--name", "lasting", "--gpus", "0", "--time-limit", "1d", "sleep", "1d")
+    gauges = {"library": growth.Gauge(platform.pid)}
+    for role in (KEEPER, SUPERVISOR):
+        (helper,) = eventually(lambda role=role: len(found := living(role)) == 1 and found)
+        gauges[role] = growth.Gauge(helper.pid)
+        faults.spared.add(helper.pid)
+    return gauges
+
+
+def _strike(cli, options, faults, dice):
+    """Cause faults until enough is submitted. Return the submitters and the gauges of growth."""
+    submitters, gauges = _log_in(cli, options, 0), {}
+
+    def reboot():
+        if not gauges:
+            faults.shut_down(dice.choice(_SHUTDOWN_GRACE_SECONDS))
+            submitters[:] = _log_in(cli, options, faults.counts["shutdown"])
+
+    upsets = [reboot, faults.lose_card]
+    if not options.no_full_disk:
+        upsets.append(partial(faults.fill_disk, options.upset_seconds / 3))
+    if not options.no_engine:
+        upsets.append(faults.crash_engine)
     began = upset_at = time.monotonic()
-    while any(lane.poll() is None for lane in lanes):
-        answers = (folder / "journal").read_text().count("answer lane")
-        progress = max(answers / options.workloads, (time.monotonic() - began) / options.seconds)
-        if time.monotonic() - began > options.seconds:
+    answers_at_reboot = 0
+    while (elapsed := time.monotonic() - began) < options.seconds:
+        answers = (cli.folder / "journal").read_text().count("answer lane")
+        if answers >= options.workloads and not faults.not_yet_caused():
             break
-        if progress > 0.6 and "supervisor" not in gauges:  # The last one lives to be measured.
-            for pid in (pid for pid, name in family().items() if name == SUPERVISOR_NAME):
-                gauges["supervisor"] = growth.Gauge(pid)
-                faults.spared.add(pid)
-        faults.kill_one(dice.choices([KEEPER_NAME, CLIENT_NAME, SUPERVISOR_NAME], [4, 4, 1])[0])
+        progress = max(answers / options.workloads, elapsed / options.seconds)
+        if options.rounds and progress > _GAUGED_FROM and not gauges:
+            gauges = _spare_and_gauge(cli, faults, submitters[-1])
+        faults.kill_one(dice.choice(VICTIMS))
+        # On a slow machine the submitters might otherwise never get past their start.
+        is_held_back = upsets[0] is reboot and answers < answers_at_reboot + _LEAST_ANSWERS
         if time.monotonic() - upset_at > options.upset_seconds:
             faults.restore_card()
-            upsets.append(upset := upsets.pop(0))
-            upset()
-            upset_at = time.monotonic()
+            if not is_held_back:
+                upsets.append(upset := upsets.pop(0))
+                upset()
+                upset_at = time.monotonic()
+                answers_at_reboot = answers if upset is reboot else answers_at_reboot
         for gauge in gauges.values():
             gauge.sample()
-        faults.pause(dice.uniform(0, options.upset_seconds / 10))
+        faults.pause(dice.uniform(0, options.upset_seconds / 15))
     faults.restore_card()
-    (folder / "enough").touch()
-    return gauges, [*lanes, platform]
+    (cli.folder / "enough").touch()
+    if gauges:
+        cli("stop", "lasting")
+    return submitters, gauges
 
 
-def _leftovers(cli, clients, faults):
-    """Everything must end by itself."""
-    cli("stop", "lasting")
+def _leftovers(cli, submitters, faults):
+    """Wait until everything has ended by itself, and return what has not."""
     deadline = time.monotonic() + _DRAIN_SECONDS
     while True:
-        left = [f"client {each.pid} hangs" for each in clients if each.poll() is None]
+        left = [f"client {each.pid} hangs" for each in submitters if each.poll() is None]
         left += [f"{s['name']} stays {s['state']}: {s['message']}" for s in cli.json("ps")]
-        left += [f"{x} {pid} stays" for pid, x in family().items() if x.startswith("yard-")]
+        left += [f"{x.name} {x.pid} stays" for x in family().values() if x.is_helper]
         if not left or time.monotonic() > deadline:
             return left
-        faults.pause(0.2)
+        faults.pause(0.5)
+
+
+def _output_of(yard, folder, job):
+    if not job.kind.endswith("detached"):
+        return output_path(folder, job.name).read_text()
+    try:
+        return b"".join(yard.job(job.name).logs()).decode()
+    except gpuyard.GpuyardError as error:
+        return f"no log: {error.cause}"
+
+
+def _tracebacks(cli):
+    home = Path(cli.env["GPUYARD_HOME"])
+    for path in (cli.folder / "errors", *home.glob("simulated/*/users/*/helpers.log*")):
+        if "Traceback" in (text := path.read_text()):
+            yield f"{path.name} has a traceback: {text[text.index('Traceback') :][:2000]}"
 
 
 def _litter(cli, engine):
@@ -126,25 +175,29 @@ def _litter(cli, engine):
     kinds = "ledger/holders", "ledger/neighbours/*", "users/*/active", "users/*/shares"
     for kind in (*kinds, "users/*/workloads"):
         for path in home.glob(f"simulated/*/{kind}/*"):
-            if not path.name.startswith("supervisor-"):
+            if not path.name.startswith(("supervisor-", "keeper-")):
                 yield f"{path.relative_to(home)} is left"
     yield from (f"{each} is left in the engine" for each in (engine.containers() if engine else ()))
 
 
 def soak(folder, options, undo):
-    """Prints its figures, and gives what was wrong."""
+    """Print the run's figures, and return what was wrong."""
     began, dice = time.monotonic(), random.Random(options.seed)
-    cli, engine = _set_up(folder, not options.no_engine, undo)
+    cli, engine = _set_up(folder, options, undo)
     faults = Faults(folder, dice, engine)
-    gauges, clients = _strike(cli, options, faults, dice)
-    wrong = _leftovers(cli, clients, faults)
+    submitters, gauges = _strike(cli, options, faults, dice)
+    wrong = _leftovers(cli, submitters, faults)
+    wrong += [f"this never happened: {fault}" for fault in faults.not_yet_caused()]
     (folder / "ps.json").write_text(cli("ps", "--all", "--format", "json").stdout)
     statuses = {status["name"]: status for status in cli.json("ps", "--all")}
     journal, excuses = Journal((folder / "journal").read_text()), Counter()
     wrong += [*journal.overbookings(CARD_BYTES), *journal.wrong_starts()]
     wrong += journal.losses(statuses, excuses)
-    if "Traceback" in (folder / "errors").read_text():
-        wrong.append("a client ended in a traceback; see the file errors")
+    os.environ.clear()
+    os.environ |= cli.env
+    with gpuyard.Yard() as yard:
+        wrong += journal.lost_output(partial(_output_of, yard, folder), excuses)
+    wrong += _tracebacks(cli)
 
     print(f"{len(journal.ran)} of {len(journal.jobs)} ran in {time.monotonic() - began:.0f} s")
     for counts in (Counter(job.kind for job in journal.ran), faults.counts, excuses):
@@ -152,29 +205,31 @@ def soak(folder, options, undo):
     for name, gauge in gauges.items():
         (kib, fds), (later_kib, later_fds) = gauge.change()
         print(f"{name}: {kib:.0f} to {later_kib:.0f} KiB, {fds} to {later_fds} descriptors")
-        wrong += [f"the {name} has grown"] * (options.rounds > 0 and gauge.has_grown())
-    if not wrong:
+        wrong += [f"the {name} has grown"] * gauge.has_grown()
+    if options.rounds and not wrong:
         home = Path(cli.env["GPUYARD_HOME"])
-        records, ratios = growth.history_ratios(home, cli.env, max(options.rounds, 1))
+        records, ratios = growth.history_ratios(home, cli.env, options.rounds)
         for command, (processor, wall) in ratios.items():
             figures = f"{processor:.2f} times the processor time, {wall:.2f} times the wall time"
             print(f"{command} with {records} records, against a tenth: {figures}")
-            wrong += [f"{command} is slower"] * (options.rounds > 0 and growth.is_slower(processor))
+            wrong += [f"{command} is slower"] * growth.is_slower(processor)
     return wrong or list(_litter(cli, engine))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=int, default=3000)
+    parser.add_argument("--lanes", type=int, default=6, help="how many submit at once")
     parser.add_argument("--seconds", type=float, default=360, help="the longest that it submits")
     parser.add_argument("--upset-seconds", type=float, default=6, help="between two large faults")
     parser.add_argument("--rounds", type=int, default=20, help="of timing; 0 judges no growth")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--container-share", type=float, default=0.06, help="of the workloads")
     parser.add_argument("--no-engine", action="store_true")
+    parser.add_argument("--no-full-disk", action="store_true")
     options = parser.parse_args()
-    if os.geteuid() != 0:
-        parser.error("it needs root")
+    if os.geteuid() != 0 and not (options.no_engine and options.no_full_disk):
+        parser.error("it needs root, or else --no-engine and --no-full-disk")
     print(f"seed {options.seed}", flush=True)
     adopt_orphans()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""Processes that submit work. Run as: FOLDER SEED ROLE WORKLOADS CONTAINER_SHARE.
+"""Processes that submit work. Run as: FOLDER SEED ROLE CONTAINER_SHARE.
 
 A lane forks each client, which runs the real command line without an interpreter's start-up.
 """
@@ -11,32 +11,38 @@ import time
 import traceback
 from contextlib import suppress
 from functools import partial
-
-import gpuyard.yard.containers.keeper
+from pathlib import Path
 
 import gpuyard
 import gpuyard.backends.host.foreground
 import gpuyard.cli.launch
 import gpuyard.cli.main
-import gpuyard.executors.engine.attach
+import gpuyard.executors.process.detached
+import gpuyard.executors.process.job_control
 from gpuyard.model.units import GIB, MIB
 from gpuyard.system.libc import set_process_name
-from tests.soak.journal import JOB, note
+from tests.soak.faults import CLIENT
+from tests.soak.journal import TRAPS, note, script
 from tests.support.engines import IMAGE
 
 CARD_BYTES = 81559 * MIB
-CLIENT_NAME = "soak-client"
 _REFUSED = 125
 
 
 def _ask(journal, name, kind, dice):
-    """Gives the devices to ask for, and the job's arguments."""
+    """Note a request, and return the devices to ask for and the job's command."""
     gib, percent = dice.choice([(0, 0), (0, 0), (10, 0), (20, 40), (30, 0), (50, 30)])
     count = dice.choices([1, 2, 4, 8], [70, 20, 8, 2])[0]
     exit_code = dice.choice([0, 0, 0, 3])
     note(journal, "asked", name, kind, count, gib * GIB or CARD_BYTES, percent, exit_code)
     gpus = gpuyard.Gpus(count=count, memory=f"{gib}Gi" if gib else None, compute=percent or None)
-    return gpus, ["sh", "-c", JOB, journal, name, "x " * dice.randint(0, 3), str(exit_code)]
+    arguments = journal, name, "x " * dice.choice([0, 1, 2, 3, 8]), str(exit_code)
+    return gpus, ["sh", "-c", script(kind, dice.choice(TRAPS)), *arguments]
+
+
+def output_path(folder, name):
+    """Return the file that takes the stdout of a job in the foreground, or under a lease."""
+    return Path(folder, "output", name)
 
 
 def _run(journal, name, kind, gpus, command):
@@ -45,21 +51,27 @@ def _run(journal, name, kind, gpus, command):
     flags += ["--gpu-compute", str(gpus.compute)] if gpus.compute else []
     if kind.startswith("container"):
         flags += ["--image", IMAGE, "--network", "host", "-v", f"{journal}:{journal}"]
+    if kind.endswith("foreground"):
+        os.dup2(os.open(output_path(".", name), os.O_WRONLY | os.O_CREAT), 1)
     sys.argv = ["gpuyard", "run", *flags, "--", *command]
     gpuyard.cli.main.run_command_line()
 
 
 def _lease(yard, name, gpus, command):
     status = _REFUSED
-    with suppress(gpuyard.GpuyardError), yard.reserve(gpus, name=name) as lease:
-        status = subprocess.run(command, env=os.environ | lease.env).returncode
+    with (
+        suppress(gpuyard.GpuyardError),
+        open(output_path(".", name), "w") as output,
+        yard.reserve(gpus, name=name) as lease,
+    ):
+        status = subprocess.run(command, env=os.environ | lease.env, stdout=output).returncode
     return status
 
 
 def _as_client(work):
     if (pid := os.fork()) == 0:
         try:
-            set_process_name(CLIENT_NAME)
+            set_process_name(CLIENT)
             os._exit(work())
         except BaseException:  # noqa: BLE001 - a forked child must never return
             traceback.print_exc()
@@ -78,7 +90,7 @@ def _lane(journal, name, dice, container_share):
 
 
 def _platform(yard, journal, name, dice):
-    """One program that uses the library for the whole run, so that its leaks would add up."""
+    """Submit through the library in this one process, so that its leaks would add up."""
     with suppress(gpuyard.GpuyardError):
         for _ in range(3):
             yard.ps()
@@ -93,20 +105,18 @@ def _platform(yard, journal, name, dice):
     return 0
 
 
-def main(folder, seed, role, workloads, container_share):
+def main(folder, seed, role, container_share):
     journal, dice, yard = f"{folder}/journal", random.Random(f"{seed}{role}"), gpuyard.Yard()
-    left, number = int(workloads), 0
-    while left and not os.path.exists(f"{folder}/enough"):
+    number = 0
+    while not os.path.exists(f"{folder}/enough"):
         name = f"{role}-{(number := number + 1)}"
-        if role == "platform":
+        if role.startswith("platform"):
             answer = _platform(yard, journal, name, dice)
         else:
             answer = _lane(journal, name, dice, float(container_share))
         note(journal, "answer", name, answer)
         if answer == _REFUSED:
             time.sleep(0.2)
-        else:
-            left -= 1
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Gauge:
             self.samples.append((kib, len(os.listdir(f"/proc/{self.pid}/fd"))))
 
     def change(self):
-        """KiB and descriptors, in the second quarter and in the last. The first is warming up."""
+        """Return KiB and descriptors in the second quarter and the last. The first warms up."""
         quarter = max(len(self.samples) // 4, 1)
         parts = self.samples[quarter : 2 * quarter] or self.samples, self.samples[-quarter:]
         # A waiter has a descriptor for each holder that it watches, but only while it sleeps.
@@ -37,7 +37,7 @@ class Gauge:
 
 
 def history_ratios(home, env, rounds):
-    """By command: its processor time and wall time with all the history, over that with a tenth.
+    """Return each command's processor and wall time with all the history, over those with a tenth.
 
     The two take turns, so that a busy machine slows both alike.
     """

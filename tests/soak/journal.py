@@ -3,19 +3,32 @@
 What it proves does not rest on gpuyard's ledger or records.
 """
 
+import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-# $0 is the journal. It lives from its first line to its last, however it ends.
-JOB = """
-echo "start $1 $GPUYARD_DEVICES $GPUYARD_MEMORY_BYTES" >> "$0"
-for _ in $2; do sleep 0.1; echo "alive $1" >> "$0"; done
-echo "end $1" >> "$0"; exit $3
+# $0 is the journal. A job lives from its first line there to its last, however it ends.
+# It prints each line before it notes it, so the journal says what its output must hold.
+_SCRIPT = """
+{at_start}
+echo start; echo "start $1 $GPUYARD_DEVICES $GPUYARD_MEMORY_BYTES $$" >> "$0"
+for _ in $2; do sleep 0.1; echo alive; echo "alive $1" >> "$0"; done
+echo end {redirection}; echo "end $1" >> "$0"; exit $3
 """
-KILLED = -9
-# Between a container's last sign of life and the crash that is blamed for its end.
+# At SIGTERM a job dies, or exits with 0 like one that saves its work, or goes on.
+TRAPS = "", "trap 'exit 0' TERM", "trap '' TERM"
+# Between a job's last sign of life and the fault that is blamed for what it lost.
 _MOST_LINES_APART = 100
+_DROPPED = "of output were dropped here"
+
+
+def script(kind, trap):
+    # Opening its own stream anew must not truncate the log.
+    redirection = "> /dev/stderr" if kind == "local-detached" else ""
+    return _SCRIPT.format(
+        at_start=trap if kind.startswith("local") else "", redirection=redirection
+    )
 
 
 def note(path, *words):
@@ -39,18 +52,39 @@ class Job:
     starts: list[int] = field(default_factory=list)
     seen_at: int = 0
     finished: bool = False
+    printed: str = ""
+    pid: int | None = None
     granted: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_accepted(self):
-        """A foreground run or a lease is, once its client has reported its result."""
+        """Whether its client reported success or its result, or it began as a local process."""
+        has_answered = self.answer is not None and self.answer >= 0
+        if self.starts and self.kind == "local-detached":
+            return True
+        if self.starts and self.kind == "local-foreground":  # Killing its client kills it.
+            return has_answered
         return self.answer == (0 if self.kind.endswith("detached") else self.exit_code)
+
+
+@dataclass
+class Shutdown:
+    began_at: int
+    # Of the processes that got SIGTERM, or had ended and were not yet reaped.
+    pids: set[int]
+    booted_at: float = math.inf
+
+    def has_hit(self, job):
+        return (
+            job.pid in self.pids and job.asked_at < self.began_at and job.starts[0] < self.booted_at
+        )
 
 
 class Journal:
     def __init__(self, text):
-        self.jobs, self.outages = {}, []
-        self.engine_outages, lost_at = [], {}
+        self.jobs, self.shutdowns = {}, []
+        # By card, "engine" or "disk": the lines at which it failed and was back.
+        self.outages, lost_at = defaultdict(list), {}
         for at, line in enumerate(text.splitlines()):
             event, name, *rest = line.split()
             job = self.jobs.get(name)
@@ -58,17 +92,20 @@ class Journal:
                 self.jobs[name] = Job(name, rest[0], *map(int, rest[1:]), asked_at=at)
             elif event == "answer":
                 job.answer = int(rest[0])
-            elif event == "restarted":
-                self.engine_outages.append((lost_at.pop(name), at))
-            elif event in ("lost", "crashed"):
+            elif event == "lost":
                 lost_at[name] = at
             elif event == "restoring":
-                self.outages.append((name, lost_at.pop(name), at))
+                self.outages[name].append((lost_at.pop(name), at))
+            elif event == "shutdown":
+                self.shutdowns.append(Shutdown(at, set(map(int, rest))))
+            elif event == "booted":
+                self.shutdowns[-1].booted_at = at
             else:
                 job.seen_at, job.finished = at, job.finished or event == "end"
+                job.printed += f"{event}\n"
             if event == "start":
                 job.starts.append(at)
-                sizes = map(int, rest[1].split(","))
+                sizes, job.pid = map(int, rest[1].split(",")), int(rest[2])
                 job.granted = dict(zip(rest[0].split(","), sizes, strict=True))
         self.ran = [job for job in self.jobs.values() if job.starts]
 
@@ -89,20 +126,27 @@ class Journal:
                 yield f"{job.name} ran {len(job.starts)} times"
             if list(job.granted.values()) != [job.memory_bytes] * job.count:
                 yield f"{job.name} was granted {job.granted}"
-            for card, lost_at, restored_at in self.outages:
-                if card in job.granted and lost_at < job.asked_at < job.starts[0] < restored_at:
+            for card in job.granted:
+                if any(a < job.asked_at < job.starts[0] < b for a, b in self.outages[card]):
                     yield f"{job.name} started on {card} while that was lost"
-            if job.kind == "local-detached" and job.answer not in (0, KILLED):
+            if job.kind == "local-detached" and (job.answer or 0) > 0:
                 yield f"{job.name} ran, though its client exited with {job.answer}"
+            # The engine is not shut down, and may be acting on a request that it has already.
+            for shutdown in () if job.kind.startswith("container") else self.shutdowns:
+                is_during = shutdown.began_at < job.starts[0] < shutdown.booted_at
+                if is_during and not shutdown.has_hit(job):
+                    yield f"{job.name} was started during a shutdown"
 
     def losses(self, statuses, excuses):
-        """`statuses` are of `ps --all`. Counts in `excuses` what faults may rightly cause."""
+        """Yield what `ps --all` has wrong, and count in `excuses` what faults rightly cause."""
         for job in self.jobs.values():
             status = statuses.get(job.name)
             if status and status["state"] == "succeeded" and not job.finished:
                 yield f"{job.name} is said to have succeeded, but did not finish"
             if not job.is_accepted:
                 continue
+            if job.kind == "local-foreground" and job.answer != job.exit_code:
+                yield f"{job.name} exited with {job.exit_code}, and its client with {job.answer}"
             if not status and job.kind != "lease":
                 yield f"{job.name} was accepted and has no record"
             elif job.finished and (not status or status["exit_code"] == job.exit_code):
@@ -114,17 +158,42 @@ class Journal:
                 yield f"{job.name} ({job.kind}) started {len(job.starts)} times, and is {told}"
 
     def _excuse(self, job, status):
-        """Each is a row of the tables of failures in docs/team.md and docs/containers.md."""
-        message = status["message"]
-        if job.kind.startswith("local"):
-            is_unseen = job.finished and "exit status is unknown" in message
-            return is_unseen and "finished, but a killed keeper took the exit status with it"
+        """Return the manual's reason for a job's failure, if it has one. No kill is a reason."""
         if status["state"] not in ("failed", "stopped"):
             return None
-        if "may have begun" in message:
+        if job.kind.startswith("local"):
+            # One may have been hit before its first line. Then only its status has its pid.
+            is_hit = any(
+                each.has_hit(job) if job.starts else status["pid"] in each.pids
+                for each in self.shutdowns
+            )
+            return is_hit and status["reason"] == "shutdown" and "job cut short by a shutdown"
+        if "may have begun" in status["message"]:
             return "container not tried again, since it may have begun"
-        began_at = job.starts[0] if job.starts else job.asked_at
-        crashes = (at for at, back_at in self.engine_outages if back_at > began_at)
-        is_hit = any(not job.starts or at - job.seen_at < _MOST_LINES_APART for at in crashes)
-        is_engines = status["exit_code"] in (137, 143, 255) or "when the engine" in message
+        is_engines = (
+            status["exit_code"] in (137, 143, 255) or "when the engine" in status["message"]
+        )
+        is_hit = self._has_met_outage(job, "engine")
         return is_engines and is_hit and "container ended by its engine's crash"
+
+    def _has_met_outage(self, job, name):
+        began_at = job.starts[0] if job.starts else job.asked_at
+        failures = (at for at, back_at in self.outages[name] if back_at > began_at)
+        return any(not job.starts or at - job.seen_at < _MOST_LINES_APART for at in failures)
+
+    def lost_output(self, read_output, excuses):
+        """Yield each job whose output is not what it printed. `read_output` takes a job."""
+        for job in self.ran:
+            is_container = job.kind.startswith("container")
+            if is_container and not (job.is_accepted and job.finished):
+                continue
+            output = read_output(job)
+            # One that was cut short may have printed a line more than it noted.
+            if output == job.printed or (not job.finished and output.startswith(job.printed)):
+                continue
+            if _DROPPED in output and self._has_met_outage(job, "disk"):
+                excuses["log that says what a full disk dropped"] += 1
+            elif is_container and self._has_met_outage(job, "engine"):
+                excuses["container whose log its engine's crash cut"] += 1
+            else:
+                yield f"{job.name} ({job.kind}) printed {job.printed!r}, but left {output!r}"
