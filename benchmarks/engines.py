@@ -71,7 +71,7 @@ def report_listing(engine: Engine, yard: gpuyard.Yard, folder: str) -> None:
 
 
 def measure_apart(command: list[str]) -> tuple[float, float]:
-    """From a small process, since a child's peak memory starts at its parent's."""
+    """Measure from a small process, since a child's peak memory starts at its parent's."""
     code = "import os, sys, benchmarks.startup as s; print(*s.measure(sys.argv[1:], os.environ))"
     seconds, peak_mib = subprocess.check_output([sys.executable, "-c", code, *command]).split()
     return float(seconds), float(peak_mib)

@@ -133,7 +133,7 @@ def throughput(lab, nodes=1000, pods=2000, rounds=6):
 
 
 def pid_of(process):
-    """The program at the end of the chain that `lab exec` forks."""
+    """Return the program at the end of the chain that `lab exec` forks."""
     pid = process.pid
     while children := Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
         pid = int(children[0])

@@ -48,7 +48,7 @@ def footprint(pid: int) -> str:
 
 
 def fill(cli: Cli, sysfs: Sysfs) -> None:
-    """The driver lists each workload's process, so a scrape has to find whose each is."""
+    """Start workloads whose processes the driver lists, so that a scrape has to match them."""
     state = Path(cli.env["NVML_STANDIN"])
     nvml.write_state(state, [nvml.card(at) for at in range(CARDS)])
     cli.python(SUBMIT, WORKLOADS, "6Gi")

@@ -17,7 +17,7 @@ ROUNDS = 200
 
 
 def sixteen_linked() -> gpuyard.Inventory:
-    """The shape of a DGX-2: NVSwitch over a PCIe tree of pairs, fours and two sockets."""
+    """Return the shape of a DGX-2: NVSwitch over a PCIe tree of pairs, fours and two sockets."""
     model = gpuyard.detect(simulate="dgx-h100").devices[0]
     cards = tuple(replace(model, id=f"GPU-{at}", index=at, numa_node=at // 8) for at in range(16))
     paths: list[PciePath] = ["pix", "pxb", "node", "sys"]

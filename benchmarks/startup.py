@@ -16,7 +16,7 @@ ROUNDS = 21
 
 
 def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
-    """Seconds and peak MiB."""
+    """Return the seconds and the peak MiB."""
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
     start = perf_counter()
     _, status, usage = os.wait4(os.posix_spawn(command[0], command, env, file_actions=quiet), 0)
@@ -26,7 +26,7 @@ def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
 
 
 def compare(title: str, commands: list[tuple[list[str], float]], env: dict[str, str]) -> None:
-    """The first command is the peer. Each of the others comes with its target ratio."""
+    """Print each command against the first, which is the peer, with its target ratio."""
     rounds = [[measure(command, env) for command, _ in commands] for _ in range(ROUNDS + 1)][1:]
     print(f"{title}: medians of {ROUNDS} rounds")
     for at, (command, target) in enumerate(commands):

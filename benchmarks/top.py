@@ -46,7 +46,7 @@ def resident_mib(window: Window) -> float:
 
 
 def write_readings(path: Path, pids: list[int]) -> None:
-    """New ones each time. Only gpuyard sees them change, since nvitop starts the driver once."""
+    """Write new readings. Only gpuyard sees them change: nvitop starts the driver once."""
     cards = []
     for at in range(CARDS):
         listed = [(pid, random.randrange(500, 2000)) for pid in pids[at::CARDS]]

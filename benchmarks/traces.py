@@ -26,7 +26,7 @@ def nodes():
 
 
 def _naming_models(part):
-    """More of gpuspec20's pods that name models, in place of those that do not."""
+    """Use more of gpuspec20's pods that name models, in place of those that do not."""
     listed, draw = pods("gpuspec20"), random.Random(0)
     naming = [pod for pod in listed if pod.gpu_spec]
     others = [at for at, pod in enumerate(listed) if pod.num_gpu and not pod.gpu_spec]
@@ -49,7 +49,7 @@ def _many_without_gpus():
 
 
 def _compute_apart():
-    """Each share's compute is that of another share."""
+    """Give each share the compute of another share."""
     listed, draw = pods("gpushare60"), random.Random(0)
     sizes = [pod.gpu_milli // 10 for pod in listed if 0 < pod.gpu_milli < 1000]
     return [
@@ -75,7 +75,7 @@ def pods(name):
 
 
 def with_departures(name, seed, turnovers=3):
-    """Pods come one a second, and stay so long that 130% of the cluster is always wanted."""
+    """Replay one pod a second, each staying so long that 130% of the cluster is wanted."""
     fleet, drawn = by_protocol(nodes(), pods(name), seed, 130 * turnovers)
     draw = random.Random(seed)
     return fleet, [

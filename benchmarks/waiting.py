@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import gpuyard
-from tests.support.cli import Cli, eventually, keeper_of
+from tests.support.cli import Cli, eventually
 
 ROUNDS = 11
 WAITERS = 1000
@@ -26,7 +26,7 @@ class Relay:
         self.handovers = 0
 
     def hand_over_ms(self, flags: list[str], *, kill_keeper: bool) -> float:
-        """From the holder's death until the next job's command has read the clock."""
+        """Return the time from the holder's death until the next job has read the clock."""
         self.handovers += 1
         name = f"next-{self.handovers}"
         script = f"date +%s.%N > {name}; exec sleep 3600"
@@ -38,7 +38,8 @@ class Relay:
         assert pid
         time.sleep(SETTLE_SECONDS)
         if kill_keeper:
-            os.kill(keeper_of(pid), signal.SIGKILL)
+            (keeper,) = self.cli.helpers("yard-keeper")
+            os.kill(keeper, signal.SIGKILL)
         died = time.time()
         os.kill(pid, signal.SIGKILL)
         time.sleep(SETTLE_SECONDS)
@@ -59,7 +60,8 @@ def cpu_seconds(pids: list[int]) -> float:
 
 
 def report_cost(cli: Cli, state: Path) -> None:
-    pids = cli.helpers("yard-supervisor") + cli.helpers("yard-keeper")
+    roles = "supervisor", "keeper", "parent", "standby"
+    pids = [pid for role in roles for pid in cli.helpers(f"yard-{role}")]
     time.sleep(2)
     before_seconds = cpu_seconds(pids)
     time.sleep(IDLE_SECONDS)
