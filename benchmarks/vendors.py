@@ -44,7 +44,7 @@ for looks in 1, 200:
     began = sum(os.times()[:4])
     for _ in range(looks):
         assert detection.read_host(settings, links=False).devices
-    detection.end_standbys()
+    detection.end_forkservers()
     print((sum(os.times()[:4]) - began) / looks)
 """
 
