@@ -159,7 +159,8 @@ def test_a_dry_run_prints_what_is_sent_and_makes_nothing(cli, engine):
     assert engine.leftovers() == []
     cli("run", *flags)
     made = engine.inspect(*engine.containers())
-    assert set(request["Env"][:-1]) <= set(made["Config"]["Env"])
+    (own_id,) = set(request["Env"]) - set(made["Config"]["Env"])
+    assert own_id.startswith("GPUYARD_WORKLOAD_ID=")
     assert made["HostConfig"]["ShmSize"] == request["HostConfig"]["ShmSize"] == 1 << 30
     assert made["HostConfig"]["LogConfig"]["Type"] == "json-file"
 

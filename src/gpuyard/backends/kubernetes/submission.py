@@ -113,6 +113,9 @@ def prepare(ctx: NodeContext, workload: Workload, options: RunOptions) -> PodSub
             raise InvalidField(field, "is empty", "Give it a value, or leave it out.")
     if queue and workload.labels.get(QUEUE_LABEL, queue) != queue:
         raise InvalidField("queue", f"differs from the label {QUEUE_LABEL}", "Keep one of the two.")
+    if options.no_wait and (queue or QUEUE_LABEL in workload.labels):
+        problem = "a queue admits a pod in its own time"
+        raise InvalidField("no_wait", problem, "Keep one of the two.")
     if node and HOSTNAME_LABEL in selector:
         raise InvalidField("node", f"is given beside the selector {HOSTNAME_LABEL}", "Keep one.")
     mirror = None
@@ -262,16 +265,7 @@ def _plan(submission: PodSubmission) -> Plan:
 
 
 def _start(submission: PodSubmission, change: Change, report: Report) -> None:
-    ctx, pods, old, no_wait = (
-        submission.ctx,
-        submission.pods,
-        submission.namesake,
-        submission.options.no_wait,
-    )
-    if no_wait and QUEUE_LABEL in submission.manifests[0]["metadata"]["labels"]:
-        raise InvalidField(
-            "no_wait", "a queue admits a pod in its own time", "Keep one of the two."
-        )
+    ctx, pods, old = submission.ctx, submission.pods, submission.namesake
     if old and change == "none":
         contexts.remember(ctx, submission.place)
         expected = set(old.note().dependents)
@@ -300,7 +294,7 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
                 pods.complete(pod, [saved_log])
             except (ClusterError, InvalidField) as error:
                 report.warning(f"the previous log of {submission.name} is not kept: {error.cause}")
-        if no_wait:
+        if submission.options.no_wait:
             _await_a_node(pods, pod, is_replacement=change == "replace")
     except BaseException:
         with suppress(GpuyardError):
