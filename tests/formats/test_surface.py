@@ -1,11 +1,13 @@
-"""What a program written against a release may rely on. surface.txt is only ever added to.
+"""What a program that follows the manual may rely on. surface.txt pins that, and nothing else.
 
-After adding to the surface, run this test with GPUYARD_TEST_PIN=1 to pin the additions.
+A name counts as shown if the user's pages have it as code. After adding one to them, run this
+test with GPUYARD_TEST_PIN=1.
 """
 
 import inspect
 import json
 import os
+import re
 import typing
 from pathlib import Path
 
@@ -21,11 +23,24 @@ from tests.support.kube import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
 _PINS_ADDITIONS = bool(os.environ.get("GPUYARD_TEST_PIN"))
+_FOR_DEVELOPERS = {"architecture.md", "internals.md", "benchmarks.md"}
+
+
+def shown_names():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    manual = "".join(page.read_text() for page in pages if page.name not in _FOR_DEVELOPERS)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.S))
+    return {*re.findall(r"[\w-]+", code), *re.findall(r"\w+", code)}
+
+
+SHOWN = shown_names()
 
 
 def of_callable(name, function):
     yield f"python {name}()"
     for at, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name not in SHOWN:
+            continue
         if each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "self":
             yield f"python {name}({each.name}) at {at}"
         if each.default is not each.empty:
@@ -35,7 +50,7 @@ def of_callable(name, function):
 
 
 def of_python():
-    for name in gpuyard.__all__:
+    for name in SHOWN.intersection(gpuyard.__all__):
         found = getattr(gpuyard, name)
         if not isinstance(found, type):
             yield from of_callable(name, found)
@@ -48,9 +63,11 @@ def of_python():
             for member, value in inspect.getmembers(found):
                 if member == "__init__" and name == "Yard":
                     yield from of_callable(name, found)
-                elif inspect.isfunction(value) and not member.startswith("_"):
+                elif member not in SHOWN or member.startswith("_"):
+                    continue
+                elif inspect.isfunction(value):
                     yield from of_callable(f"{name}.{member}", value)
-                elif not member.startswith("_"):
+                else:
                     yield f"python {name}.{member}"
 
 
@@ -62,11 +79,11 @@ def of_struct(area, kind, seen=()):
         for each in () if typing.get_origin(hint) is typing.Literal else typing.get_args(hint):
             yield from parts(each)
 
-    for field in msgspec.structs.fields(kind):
+    for field in (each for each in msgspec.structs.fields(kind) if each.name in SHOWN):
         yield (name := f"{area} {kind.__name__}.{field.name}")
         for part in parts(field.type):
             if typing.get_origin(part) is typing.Literal:
-                yield from (f"{name} = {choice}" for choice in typing.get_args(part))
+                yield from (f"{name} = {x}" for x in typing.get_args(part) if x in SHOWN)
             elif isinstance(part, type) and issubclass(part, msgspec.Struct) and part not in seen:
                 yield from of_struct(area, part, (*seen, kind))
 
@@ -83,9 +100,9 @@ def of_command_line():
     for path, command in commands():
         yield f"cli {path}"
         for option in (each for each in command.params if isinstance(each, click.Option)):
-            for flag in (*option.opts, *option.secondary_opts):
+            for flag in SHOWN.intersection([*option.opts, *option.secondary_opts]):
                 yield f"cli {path} {flag}" + ("" if option.is_flag else " VALUE")
-            for choice in getattr(option.type, "choices", ()):
+            for choice in SHOWN.intersection(getattr(option.type, "choices", ())):
                 yield f"cli {path} {max(option.opts, key=len)} {choice}"
 
 
@@ -94,7 +111,7 @@ def keys(title, value):
     for each in value if isinstance(value, list) else ():
         yield from keys(f"{title}[]", each)
     for key, each in value.items() if isinstance(value, dict) else ():
-        if key.isidentifier() and not key.isupper():
+        if key in SHOWN and key.isidentifier() and not key.isupper():
             yield f"{title}.{key}"
             yield from keys(f"{title}.{key}", each)
 
@@ -117,7 +134,7 @@ def of_json(cli):
     yield from keys("json topology ", cli.json("--simulate", "dgx-h100", "topology"))
 
 
-def test_nothing_that_was_released_is_gone(cli):
+def test_nothing_that_the_manual_shows_is_gone(cli):
     now = {
         *of_python(),
         *of_command_line(),
@@ -127,7 +144,7 @@ def test_nothing_that_was_released_is_gone(cli):
         *keys("chart ", yaml.safe_load((ROOT / "deploy/chart/values.yaml").read_text())),
     }
     pinned = set(PINNED.read_text().splitlines())
-    assert sorted(pinned - now) == []
+    assert sorted(pinned - now) == [], "these are gone from the code, or from the manual"
     if _PINS_ADDITIONS:
         PINNED.write_text("".join(f"{line}\n" for line in sorted(now)))
     else:

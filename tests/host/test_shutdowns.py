@@ -10,7 +10,7 @@ HELPERS = "yard-supervisor", "yard-keeper", "yard-standby", "yard-parent"
 
 
 def terminate_all(cli, *job_pids):
-    """As systemd does it: it stops them all, so that none acts before the others have the signal."""
+    """Stop them all first, as systemd does, so that none acts before the others have the signal."""
     pids = [*(pid for name in HELPERS for pid in cli.helpers(name)), *job_pids]
     for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
         for pid in pids:

@@ -51,7 +51,7 @@ def check_health(host: Host) -> Findings:
 
 
 def check_nodes(host: Host) -> Findings:
-    """None is opened or made, since either can start a card or load a module."""
+    """Check the device nodes. None is opened or made, since that can start a card."""
     if host.inventory.simulated:
         yield Finding("nodes", "skipped", SIMULATED)
         return

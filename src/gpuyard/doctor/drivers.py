@@ -44,7 +44,7 @@ def check_drivers(host: Host) -> Findings:
 
 
 def _installed_version(host: Host, library: str) -> str | None:
-    """Of the file that programs load, where a vendor names its files by the driver's version."""
+    """Return the version in the name of the file that programs load, if it has one."""
     paths = (real_path(host.root, f"{folder}/{library}.so.1") for folder in HOST_FOLDERS)
     name = os.path.basename(next(filter(os.path.exists, paths), "/"))
     version = name.partition(".so.")[2]

@@ -41,7 +41,7 @@ class Host(Struct, frozen=True, kw_only=True):
         return (self.settings.sysroot or "").rstrip("/")
 
     def present(self) -> Iterator[tuple[Vendor, list[Device]]]:
-        """Each vendor with its cards. One whose driver is broken comes with none."""
+        """Yield each vendor with its cards. One whose driver is broken comes with none."""
         broken = {each.vendor for each in self.inventory.vendors if each.state == "broken"}
         for name, vendor in self.vendors.items():
             cards = [card for card in self.inventory.devices if card.vendor == name]

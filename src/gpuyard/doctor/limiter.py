@@ -24,7 +24,7 @@ def check_limiter(host: Host) -> Findings:
 
 
 def _of_folder(folder: str) -> tuple[Status, str, str] | None:
-    """Each workload loads a copy of the limiter from there."""
+    """Check that workloads can load their copies of the limiter from the folder."""
     remedy = "Name another state folder with GPUYARD_HOME."
     if odd := set(LOADER_SEPARATORS) & set(folder):
         return "problem", f"the loader cannot take {folder}, which has {min(odd)!r} in it", remedy

@@ -38,7 +38,7 @@ def _rules(settings: Settings) -> Findings:
 
 
 def _misspelt_variables() -> Findings:
-    """Only near misses: workloads and tests have other variables with the prefix."""
+    """Report near misses of settings. Workloads have other variables with the prefix."""
     known = [name.upper() for name in (*Settings.__struct_fields__, "config")]
     for name in sorted(x.removeprefix(_PREFIX) for x in os.environ if x.startswith(_PREFIX)):
         if name not in known and (near := get_close_matches(name.upper(), known, 1, 0.8)):

@@ -17,7 +17,7 @@ Resize = Callable[[int, int], object]
 
 
 def size() -> tuple[int, int]:
-    """Rows and columns."""
+    """Return the terminal's rows and columns."""
     for fd in (1, 0, 2):
         with suppress(OSError):
             if (found := os.get_terminal_size(fd)).lines:

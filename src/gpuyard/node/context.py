@@ -68,7 +68,7 @@ class NodeContext:
         return PartitionRecords(self.settings)
 
     def rules(self) -> Rules:
-        """The server's hold in any state folder. A slip in editing them harms no waiter."""
+        """Read the rules. The server's come first, and a broken edit leaves the last good ones."""
         try:
             of_server = None if self.settings.simulate else read_rules(SHARED_FOLDER)
             self._rules = of_server or read_rules(self.folder.root) or NO_RULES
@@ -78,14 +78,14 @@ class NodeContext:
         return self._rules
 
     def key_of(self, name: str) -> str:
-        """From a name as a user gives it, which is in their namespace unless it names one."""
+        """Qualify a name as a user gives it, which is in their namespace unless it names one."""
         return qualify(name, self.namespace)
 
     def inventory(self) -> Inventory:
         return self.cordons.shown_on(self.marks.shown_on(self._read_host))
 
     def _read_host(self) -> Inventory:
-        """Fresh readings. Links are slow to read, and are kept while the cards stay the same."""
+        """Take fresh readings. Links are slow to read, and are kept while the cards stay."""
         if self._latest and not self.settings.simulate:
             inventory = read_host(self.settings, links=False, slow_readings=False)
             if _cards(inventory) == _cards(self._latest):

@@ -17,7 +17,7 @@ class Owners:
         self._finders: dict[tuple[str, ...], Callable[[int], Entry | None]] = {}
 
     def among(self, holders: Sequence[Entry]) -> Callable[[int], Entry | None]:
-        """Tells which of them a pid belongs to."""
+        """Return a function that tells which of the holders a pid belongs to."""
         key = tuple(entry.id for entry in holders)
         if key not in self._finders:
             roots = _roots_of(holders)
@@ -28,7 +28,7 @@ class Owners:
 
 
 def _roots_of(entries: Sequence[Entry]) -> _Roots:
-    """By pid and start, the latest entry first."""
+    """Index the entries' first processes by pid and start, the latest entry first."""
     roots: _Roots = {}
     for entry in reversed(entries):
         for root in entry.holder.processes:

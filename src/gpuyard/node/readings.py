@@ -32,7 +32,7 @@ def seen_by_driver(
     inventory: Inventory | None = None,
     owners: Owners | None = None,
 ) -> dict[tuple[str, str], Seen]:
-    """By entry id and device id. Left out where the driver does not say, or hides whose it is."""
+    """Return use by entry id and device id, where the driver reports it and says whose it is."""
     if ctx.settings.simulate or not any(entry.grants for entry in entries):
         return {}
     seen: dict[tuple[str, str], Seen] = {}
@@ -59,7 +59,7 @@ def seen_by_driver(
 
 
 def charged(ctx: NodeContext, entry: Entry, grant: Grant) -> counters.Charged | None:
-    """Only its owner can read that."""
+    """Read what the limiter has charged to a grant. Only its owner can."""
     if entry.owner_uid != ctx.uid or not is_share(grant):
         return None
     path = shares.usage_path(ctx, entry, grant.container, file_name(grant.device_id))
@@ -72,7 +72,7 @@ def with_use(
     inventory: Inventory | None = None,
     owners: Owners | None = None,
 ) -> dict[str, tuple[Grant, ...]]:
-    """Each entry's grants with their use, by its id."""
+    """Return each entry's grants with their use, by its id."""
     seen = seen_by_driver(ctx, entries, inventory, owners)
     neighbours = shares.neighbours_folder(ctx)
     claims_on = cache(lambda device_id: claims_by_holder(neighbours, file_name(device_id)))
@@ -93,7 +93,7 @@ def with_use(
 def _measured(
     grant: Grant, seen: Seen | None, counted: counters.Charged | None, claims: Sequence[str]
 ) -> Grant:
-    """The limiter misses the driver's own needs, and the driver misses managed memory."""
+    """Combine two counts: the limiter misses the driver's needs, and the driver managed memory."""
     figures = [seen.memory_bytes] if seen else []
     if counted and (counted.processes or grant.isolation == "library"):
         figures.append(counted.memory_bytes)

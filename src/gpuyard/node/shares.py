@@ -41,7 +41,7 @@ def plan_share(
     gpus: Gpus,
     inventory: Inventory,
 ) -> Share | None:
-    """For one container's grants. None if they need no limiter, or the user wants none."""
+    """Plan the share of one container's grants. None if they need no limiter, or want none."""
     if gpus.isolation == "none" or not any(map(is_share, grants)):
         return None
     container = grants[0].container
@@ -69,7 +69,7 @@ def refuse_if_required(gpus: Gpus | None, obstacle: str | None) -> None:
 def with_isolation(
     grants: Sequence[Grant], container: str, obstacle: str | None
 ) -> tuple[Grant, ...]:
-    """An `obstacle` of None means that no limiter was planned."""
+    """Set the isolation of a container's grants. None as `obstacle` means no limiter at all."""
     note = _NOT_ASKED if obstacle is None else obstacle
     return tuple(
         replace(grant, isolation="none" if note else "library", isolation_note=note)
@@ -113,7 +113,7 @@ def _prepare_neighbours(ctx: NodeContext, share: Share) -> None:
 
 
 def load(ctx: NodeContext, entry: Entry, container: str) -> Share | None:
-    """The caller's own, as it is on disk. None if it has no limiter."""
+    """Read a share of the caller's from disk. None if it has no limiter."""
     folder = _folder(ctx, holder_name(entry, container))
     if not os.path.isdir(folder):
         if any(g.container == container and g.isolation == "library" for g in entry.grants or ()):

@@ -30,7 +30,7 @@ REMEDY = (
 
 
 def stray_bytes(entry: Entry, bookings: Sequence[Entry], inventory: Inventory) -> dict[str, int]:
-    """By device id, the memory that a workload computes with where it has no grant."""
+    """Return, by device id, the memory that a workload computes with where it has no grant."""
     own = {key for grant in entry.grants or () for key in (grant.device_id, grant.card_id)}
     found, owners = {}, Owners()
     for device in (x for x in inventory.walk() if x.id not in own and not x.partitions):

@@ -16,7 +16,7 @@ from gpuyard.node.owners import Owners
 def with_sample(
     history: Sequence[GrantUsage], ctx: NodeContext, entry: Entry, inventory: Inventory
 ) -> tuple[GrantUsage, ...]:
-    """The history after one more look at the driver."""
+    """Return the history after one more look at the driver."""
     owners, by_id = Owners(), {device.id: device for device in inventory.walk()}
     sampled = []
     for grant in readings.with_use(ctx, [entry], inventory, owners)[entry.id]:
@@ -36,7 +36,7 @@ def with_sample(
 def with_counters(
     history: Sequence[GrantUsage], ctx: NodeContext, entry: Entry
 ) -> tuple[GrantUsage, ...]:
-    """The history with the limiter's own figures, which miss nothing between two looks."""
+    """Return the history with the limiter's own figures, which miss nothing between two looks."""
     found = {(each.container, each.device_id): each for each in history}
     for grant in entry.grants or ():
         counted = readings.charged(ctx, entry, grant)
@@ -58,7 +58,7 @@ def _of(history: Sequence[GrantUsage], grant: Grant) -> GrantUsage:
 def _utilization_percent(
     entry: Entry, grant: Grant, device: Device, owners: Owners
 ) -> float | None:
-    """How busy the workload keeps the device now. None where its part cannot be told apart."""
+    """Return how busy the workload keeps the device. None where its part cannot be told apart."""
     if grant.whole and not grant.overbooks:
         return device.reading.utilization_percent
     if grant.compute_used_percent is not None:

@@ -141,7 +141,7 @@ class Yard:
         queue: str | None = None,
         node_selector: Mapping[str, str] | None = None,
     ) -> Plan:
-        """What `apply` would do now. Nothing is booked."""
+        """Return what `apply` would do now. Nothing is booked."""
         placement = ClusterPlacement(node, queue, node_selector)
         return self._applied(workload, on, placement, no_wait=False).preview()
 
@@ -208,7 +208,7 @@ class Yard:
         labels: Mapping[str, str | None] | None = None,
         on: str | None = None,
     ) -> list[Status]:
-        """Everyone's queued and running workloads; with `all`, the caller's ended ones too."""
+        """List everyone's queued and running workloads, and with `all` your own ended ones."""
         reconcile(self._ctx)
         found = lookup.list_everywhere(self._ctx, on, namespace, include_ended=all, warn=_warn)
         return lookup.select(found, namespace, labels or {})
@@ -229,7 +229,7 @@ class Yard:
         return lookup.find_job(self._ctx, name, on).status()
 
     def job(self, name: str, *, on: str | None = None) -> Job:
-        """One of the caller's own workloads, however it was started."""
+        """Return one of the caller's own workloads, however it was started."""
         reconcile(self._ctx)
         handle = lookup.find_handle(self._ctx, name, on)
         handle.check_own()

@@ -51,13 +51,13 @@ class Lease:
         return self._booking.lifeline.fd < 0
 
     def resize(self, *, memory: str | None = None, compute: int | None = None) -> None:
-        """As `Job.resize`."""
+        """Change its share of each device, as `Job.resize` does."""
         from gpuyard.backends.host.resize import resize
 
         self.grants = _noted(resize(self._ctx, self._booking.entry, memory, compute, None))
 
     def release(self) -> None:
-        """Safe to call twice. In a forked child it leaves the parent's lease alone."""
+        """Give the devices back. Safe to repeat, and a forked child leaves its parent's alone."""
         if not self.released and os.getpid() == self._taken_by:
             claims.withdraw(self._booking.lifeline.claim_fds)
             self._ctx.ledger.give_up(self._booking.entry.id)

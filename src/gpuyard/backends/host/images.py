@@ -27,7 +27,7 @@ def held_to(prepared: Prepared, name: str, card_ids: Collection[str]) -> Prepare
 
 
 def idle_grant(prepared: Prepared, name: str) -> list[Device]:
-    """The cards that a container would get if all were idle and well. None if it never fits."""
+    """List the cards that a container would get if all were idle and well, if it ever fits."""
     inventory = prepared.inventory
     well = {
         card.id: replace(
@@ -45,7 +45,7 @@ def idle_grant(prepared: Prepared, name: str) -> list[Device]:
 def fitted(
     ctx: NodeContext, prepared: Prepared, declared: Mapping[str, Mapping[str, str]]
 ) -> Prepared:
-    """`declared` has the variables of each image that is known."""
+    """Keep each container to the cards that suit its image, whose variables `declared` has."""
     for _, container, _ in prepared.spec.workload.members() if ctx.settings.check_images else ():
         if (variables := declared.get(container.image or "")) is not None:
             prepared = _fitted(prepared, container, {**variables, **container.env})

@@ -113,11 +113,11 @@ class Monitor:
         self._was_astray = set(astray)
 
     def noted_in(self, record: Record) -> Record:
-        """The record with what has been found so far."""
+        """Return the record with what has been found so far."""
         return replace(record, notice=self.notice, usage=self._saved_usage)
 
     def closed_in(self, record: Record) -> Record:
-        """The record with the last figures. Call it before the workload's shares are cleared."""
+        """Return the record with the last figures. Call it before the shares are cleared."""
         usage, entry = self._usage, record.entry
         if any(map(is_share, entry.grants or ())):
             from gpuyard.node import usage_history

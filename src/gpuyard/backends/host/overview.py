@@ -52,7 +52,7 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 
 def overview(ctx: NodeContext, inventory: Inventory | None = None) -> Overview:
-    """Asks the drivers once, unless given their answer. Reconciling is left to the caller."""
+    """Return the host's cards and workloads, from one look at the drivers. It does not reconcile."""
     inventory = inventory or ctx.inventory()
     host, owners = Host(inventory), Owners()
     statuses, view = statuses_and_view(ctx, include_ended=False, inventory=inventory, owners=owners)

@@ -17,7 +17,7 @@ _LONGEST_SECONDS = 0.5
 
 
 def prune(ctx: NodeContext, *, at_once: bool = False) -> None:
-    """Unless `at_once`, it takes a moment at most and leaves the rest to later commands."""
+    """Remove old ended jobs. Unless `at_once`, stop soon and leave the rest to later commands."""
     most, age = ctx.settings.keep_ended, ctx.settings.keep_ended_for
     if most is None and age is None:
         return

@@ -30,7 +30,7 @@ _SETTLE_SECONDS = 0.15
 def resize(
     ctx: NodeContext, own: Entry, memory: str | None, compute: int | None, container: str | None
 ) -> tuple[Grant, ...]:
-    """`own` only says which entry. Returns once every process has the new limits."""
+    """Change the shares of the entry with the id of `own`, and wait until its processes know."""
     if memory is None and compute is None:
         raise InvalidInput("no new size is given", "Give the memory, the compute, or both.")
     if compute is not None:

@@ -14,7 +14,7 @@ from gpuyard.node.context import NodeContext
 
 
 def resolved(ctx: NodeContext, prepared: Prepared) -> Prepared:
-    """Before the pull, and so before the booking."""
+    """Choose an image for each runner. This comes before the pull, and so before the booking."""
     workload = prepared.spec.workload
     tags = {x.name: tag for _, x, _ in workload.members() if (tag := runners.parse(x.image or ""))}
     cards = {name: idle_grant(prepared, name) for name in tags}

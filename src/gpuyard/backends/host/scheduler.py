@@ -156,7 +156,7 @@ def _schedule_pass(
 
 
 def _check_name_is_free(view: View, own: Entry) -> None:
-    """A lease has no folder that would claim its name."""
+    """Refuse a name that is in the ledger, since a lease has no folder that would claim it."""
     if any(e.identity == own.identity and not e.is_placeholder for e in view.entries.values()):
         raise InvalidField(
             "name", f"you already have a workload or lease named {own.name}", "Choose another."
@@ -269,7 +269,7 @@ def release_orphans(ctx: NodeContext, view: View) -> bool:
 
 
 def waiting_holder(entry_id: str) -> Holder:
-    """For an entry that this very process waits for."""
+    """Return the holder of an entry that this very process waits for."""
     return Holder(lifeline=f"wait-{entry_id}", steward=ProcessId.of(os.getpid()))
 
 
@@ -293,7 +293,7 @@ def wait_for_booking(
         held.append(ctx.ledger.lifelines.hold(entry.holder.lifeline))
 
     def next_pass() -> SchedulingPass:
-        """A ledger that is locked or on a full disk costs a waiter time, but not its place."""
+        """Run a pass. A locked ledger or a full disk costs a waiter time, but not its place."""
         told = ""
         while True:
             try:

@@ -28,7 +28,7 @@ from gpuyard.system.procfs import user_name
 
 
 def list_statuses(ctx: NodeContext, *, include_ended: bool) -> list[Status]:
-    """Everyone's entries, and the caller's own ended workloads if asked, oldest first."""
+    """List everyone's entries, and the caller's own ended workloads if asked, oldest first."""
     return statuses_and_view(ctx, include_ended=include_ended)[0]
 
 
@@ -91,7 +91,7 @@ def _describe(
     inventory: Inventory | None = None,
     owners: Owners | None = None,
 ) -> list[Status]:
-    """The records were read before the view, which has the last word on who holds what."""
+    """Make statuses. The view is newer than the records, and so decides who holds what."""
     own: dict[str, Record] = {}
     for record in records:
         latest: Record | None = record
@@ -174,7 +174,7 @@ def _with_intruders(status: Status, intruders: Mapping[str, Sequence[str]]) -> S
 
 
 def _overbooked(view: View) -> dict[str, str]:
-    """By device id, who has taken it regardless of others."""
+    """Return, by device id, who has taken it regardless of others."""
     return {
         grant.device_id: entry.name
         for entry in view.bookings()

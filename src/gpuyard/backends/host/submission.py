@@ -97,7 +97,7 @@ def new_entry(
     priority: int,
     detached: bool,
 ) -> Entry:
-    """A request that can never fit fails here."""
+    """Return a waiting entry, or refuse requests that can never fit."""
     placed = place_alone(inventory, ctx.rules(), ctx.uid, requests)
     if isinstance(placed, Refusal) and placed.permanent:
         raise placed.error()

@@ -105,7 +105,7 @@ def _start(ctx: NodeContext, booking: Booking, starts: set[str]) -> None:
 
 
 def _start_from_files(ctx: NodeContext, booking: Booking) -> None:
-    """The ledger only says whose turn it is. What runs comes from the owner's own files."""
+    """Start a job from its owner's own files. The ledger only says whose turn it is."""
     files = JobFiles(ctx, booking.entry.name)
     with files.locked(_LOCK_WAIT_SECONDS) as is_ours:
         record = files.load() if is_ours else None

@@ -54,7 +54,7 @@ def _check_first_line(
 
 
 def _find(program: str, working_dir: str, search_path: Sequence[str]) -> str | None:
-    """The file that would be run. One that is not executable counts if there is no other."""
+    """Return the file that would be run. One that is not executable counts if it is alone."""
     if "/" in program:
         path = os.path.join(working_dir, program)
         return path if os.path.exists(path) else None
@@ -90,7 +90,7 @@ def reads_stdin(command: Sequence[str]) -> bool:
 
 
 def failure(program: str, error: OSError) -> CannotStart:
-    """The error for a program that the kernel would not start."""
+    """Return the error for a program that the kernel would not start."""
     if isinstance(error, FileNotFoundError):
         return _not_found(program)
     return _not_executable(quote(program), error.strerror or str(error))
