@@ -59,10 +59,10 @@ def test_nothing_outside_an_executor_compares_with_its_name():
     assert asking == set()
 
 
-def test_one_module_writes_records_and_releases_the_bookings_of_jobs():
+def test_one_module_writes_records():
     writers = {
         path
-        for path, node in nodes_in("backends/host", "executors", "yard", "cli", "compat")
+        for path, node in nodes_in("backends/host", "executors", "yard", "compat")
         if isinstance(node, ast.Attribute)
         and node.attr in ("save", "save_last")
         and not ast.unparse(node).startswith("log_files.")

@@ -10,11 +10,10 @@ from gpuyard.executors.mirror.paths import KernelMount, OwnMount, Paths, injecte
 from gpuyard.executors.mirror.rules import Rules
 from gpuyard.inputs.settings import load_settings
 from gpuyard.model.errors import InvalidInput
-from gpuyard.node.context import NodeContext
 
 
 def rules(*mounts, socket_path=None):
-    return Rules(NodeContext(load_settings()), Paths(mounts=mounts), socket_path)
+    return Rules(load_settings(), Paths(mounts=mounts), socket_path)
 
 
 def test_the_innermost_mount_and_the_end_of_a_link_decide(tmp_path):

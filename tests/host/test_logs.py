@@ -20,7 +20,11 @@ def disk_bytes(cli):
 
 @pytest.mark.parametrize(
     "middle",
-    ["echo two > /dev/stderr", "echo two | tee /dev/stdout > /dev/null", ": > /dev/fd/1; echo two"],
+    [
+        "echo two > /dev/stderr",
+        "echo two | dd of=/dev/stdout status=none",
+        ": > /dev/fd/1; echo two",
+    ],
 )
 def test_nothing_that_a_job_does_to_its_stdout_truncates_the_log(cli, middle):
     assert output_of(cli, f"echo one; {middle}; echo three") == "one\ntwo\nthree\n"
@@ -34,7 +38,8 @@ def test_a_long_log_keeps_its_start_and_its_end_and_says_what_was_dropped(cli):
     assert len(start) > 50000 and whole.startswith(start.rstrip("\n"))
     assert len(end) > 500000 and whole.endswith(end)
     dropped_mib = (len(whole) - len(start) - len(end)) / 2**20
-    assert note == f"{dropped_mib:.1f} MiB of output were dropped here]"
+    size, _, words = note.partition(" ")
+    assert (float(size), words) == (round(dropped_mib, 1), "MiB of output were dropped here]")
     assert disk_bytes(cli) < 1.1 * 2**20
     assert cli("logs", "job", "--tail", 1).stdout == "3000000\n"
 

@@ -5,6 +5,7 @@ import re
 import shutil
 from typing import Any
 
+from gpuyard.backends import runs_containers
 from gpuyard.model.containers import is_image_name
 from gpuyard.model.errors import InvalidField, quote, suggest
 from gpuyard.model.parts import Mount
@@ -117,7 +118,9 @@ def with_positional_image(flags: dict[str, Any], *, on: str | None) -> dict[str,
     The caller has checked that no `--` precedes it.
     """
     word, *rest = flags["command"] or ("",)
-    if flags["image"] or on == "local" or not is_image_name(word) or _is_here(word, flags):
+    if flags["image"] or not is_image_name(word) or _is_here(word, flags):
+        return flags
+    if on and not runs_containers(on):
         return flags
     needs_image = bool(on) or any(
         flags[name] not in (None, False, ()) for name in _CONTAINER_OPTIONS

@@ -16,6 +16,7 @@ from gpuyard.images.references import Reference
 from gpuyard.inputs.settings import Settings
 from gpuyard.model.errors import InvalidInput, quote
 from gpuyard.model.text import printable
+from gpuyard.model.workloads import KUBERNETES
 
 if TYPE_CHECKING:
     from gpuyard.images.skopeo import End
@@ -279,7 +280,7 @@ def load(
             "no archive there matches", "Check the path, --platform and --repository."
         )
     side = _destination(flags, settings, is_needed=push)
-    wanted = on or (settings.engine if settings.engine in ("docker", "podman") else "auto")
+    wanted = on or ("auto" if settings.engine == KUBERNETES else settings.engine)
     engine = "" if push or flags["dry_run"] else find_engine(wanted, os.environ).address
     planned = [
         transfers.load(each, side.name(each.name), side.end(each.name) if push else engine)

@@ -28,9 +28,13 @@ def default_name(settings: "Settings", *, has_image: bool) -> str:
 
 def load(name: str, settings: "Settings", env: Mapping[str, str]) -> "Executor":
     """Make the executor of that name. `env` has variables that count before the caller's."""
+    return class_of(name)(name, settings, env)
+
+
+def class_of(name: str) -> type["Executor"]:
     path = EXECUTORS.get(_FOR_IMAGES if name == _ANY_ENGINE else name)
     if path is None:
         raise StateError(f"this gpuyard has no executor named {name!r}", "Upgrade gpuyard.")
     module, _, kind = path.partition(":")
-    executor: Executor = getattr(import_module(module), kind)(name, settings, env)
-    return executor
+    found: type[Executor] = getattr(import_module(module), kind)
+    return found

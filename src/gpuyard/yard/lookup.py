@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from gpuyard.backends import PLACES
+from gpuyard.backends import PLACES, runs_containers
 from gpuyard.backends.host.backend import HostBackend
 from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.backends.kubernetes import contexts
@@ -97,7 +97,7 @@ def find_handle(ctx: NodeContext, name: str, on: str | None) -> WorkloadHandle:
 
 def _own_container(ctx: NodeContext, on: str | None) -> WorkloadHandle:
     """Return the container or pod that gpuyard itself runs in."""
-    where = on if on and on != "local" else ctx.settings.engine
+    where = on if on and runs_containers(on) else ctx.settings.engine
     if where == KUBERNETES or (where == "auto" and "KUBERNETES_SERVICE_HOST" in os.environ):
         contexts.require_libraries()
         from gpuyard.backends.kubernetes.own_pod import OwnPodHandle

@@ -52,7 +52,7 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 
 def overview(ctx: NodeContext, inventory: Inventory | None = None) -> Overview:
-    """Return the host's cards and workloads, from one look at the drivers. It does not reconcile."""
+    """Return the host's cards and workloads, from one look at the drivers, unreconciled."""
     inventory = inventory or ctx.inventory()
     host, owners = Host(inventory), Owners()
     statuses, view = statuses_and_view(ctx, include_ended=False, inventory=inventory, owners=owners)

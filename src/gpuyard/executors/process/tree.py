@@ -25,7 +25,7 @@ class Teardown:
         self.signalled: dict[int, str] = {}
 
     def begin(self, after_seconds: float, grace_seconds: float) -> None:
-        """Set when SIGTERM and SIGKILL are due. A second call can only bring the deadlines forward."""
+        """Set when SIGTERM and SIGKILL are due. A second call can only bring them forward."""
         ask_at = monotonic() + after_seconds
         self._ask_at = min(self._ask_at, ask_at)
         self._force_at = min(self._force_at, ask_at + grace_seconds)
