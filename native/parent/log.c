@@ -12,7 +12,8 @@
 #define MIB (1ULL << 20)
 /* Set aside ahead of a job that has begun to print, so that it can finish on a disk that fills. */
 #define RESERVE_BYTES (MIB / 4)
-/* The ledger is on the same disk, so logs leave it a twentieth of its size, or at most this. */
+/* The ledger is on the same disk, so logs leave it a twentieth of its size, within these. */
+#define LEAST_SPARED_BYTES (2 * KEPT_SEGMENTS * RESERVE_BYTES)
 #define MOST_SPARED_BYTES (1024 * MIB)
 
 static void name_segment(const struct log *log, uint64_t start, char name[static 256]) {
@@ -56,6 +57,7 @@ static bool is_disk_low(const struct log *log) {
     struct statvfs disk;
     if (fstatvfs(log->folder, &disk) || !disk.f_blocks) return false;
     uint64_t spared_bytes = disk.f_blocks * disk.f_frsize / 20;
+    if (spared_bytes < LEAST_SPARED_BYTES) spared_bytes = LEAST_SPARED_BYTES;
     return disk.f_bavail * disk.f_frsize < (spared_bytes < MOST_SPARED_BYTES ? spared_bytes : MOST_SPARED_BYTES);
 }
 

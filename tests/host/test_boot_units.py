@@ -47,8 +47,11 @@ def test_the_units_resume_each_members_queue_as_that_member(member, units, tmp_p
     users[ALICE].hold("all", "--gpus", "all")
     for user in users.values():
         user("run", "-d", "--", "sh", "-c", "id -u > ran")
+    for user in users.values():  # The simulated host has its own folder, which a boot leaves out.
+        user("ps", "--format", "json", env=user.env | {"GPUYARD_SIMULATE": ""})
     # A name that a member chooses reaches neither systemctl nor a shell.
-    subprocess.run(["mkdir", f"{users[BOB].env['GPUYARD_HOME']}/users/0 x"], user=BOB, check=True)
+    stray = f"{users[BOB].env['GPUYARD_HOME']}/users/0 x"
+    subprocess.run(["mkdir", stray], **users[BOB].popen, check=True)
     pids = [users[ALICE].json("get", "all")["pid"]]
     for name in ("yard-parent", "yard-standby", "yard-keeper", "yard-supervisor"):
         pids += users[ALICE].helpers(name)

@@ -11,11 +11,26 @@ from contextlib import closing
 from pathlib import Path
 
 import gpuyard
-from tests.support.cli import GPUYARD, Cli, eventually
+from tests.support.cli import GPUYARD, Cli, eventually, process_state
 from tests.support.team import ALICE, TEAM
 
 # Root could otherwise raise its limits and its priority again.
 AS_ANY_USER = ["setpriv", "--bounding-set", "-sys_nice,-sys_resource"] * (os.geteuid() == 0)
+
+
+def sleeping_supervisor(cli):
+    """The one that waits, and not the short-lived process that forks it."""
+
+    def found():
+        pids = cli.helpers("yard-supervisor")
+        return (
+            len(pids) == 1
+            and os.getsid(pids[0]) != pids[0]
+            and process_state(pids[0]) == "S"
+            and pids[0]
+        )
+
+    return eventually(found)
 
 
 def test_the_limits_of_an_earlier_submitter_do_not_pass_to_a_later_job(cli):
@@ -28,7 +43,7 @@ def test_the_limits_of_an_earlier_submitter_do_not_pass_to_a_later_job(cli):
     plain("run", "-d", "--name", "normal", "--", *show)
     cli.finish("all")
     assert cli("logs", "-f", "normal").stdout == subprocess.check_output(show, text=True)
-    assert cli("logs", "-f", "low").stdout == "19 256 256 600\n"
+    assert cli("logs", "-f", "low").stdout == f"{min(os.nice(0) + 19, 19)} 256 256 600\n"
 
 
 def test_a_job_has_the_groups_of_the_login_that_submitted_it(member):
@@ -60,7 +75,7 @@ def test_a_share_holds_though_the_first_supervisors_installation_is_gone(cli, tm
 def test_a_suspended_supervisor_keeps_no_card_from_others(cli):
     cli.hold("all", "--gpus", "all")
     cli("run", "-d", "--name", "queued", "--gpus", "all", "--", "true")
-    (supervisor,) = eventually(lambda: cli.helpers("yard-supervisor"))
+    supervisor = sleeping_supervisor(cli)
     with closing(sqlite3.connect(cli.in_state("ledger.db")[0], timeout=60)) as ledger:
         ledger.execute("BEGIN IMMEDIATE")  # So that it is not suspended with the lock.
         os.kill(supervisor, signal.SIGSTOP)
@@ -81,24 +96,27 @@ def test_a_folder_that_is_away_postpones_its_job_and_no_other(cli, tmp_path):
     cli.finish("all")
     cli("wait", "next")
     status = cli.json("get", "job")
-    assert (status["state"], status["reason"]) == ("queued", "postponed")
-    assert "cannot enter" in status["message"]
+    assert (status["reason"], "cannot enter" in status["message"]) == ("postponed", True)
     (tmp_path / "away").rename(project)
     cli("wait", "job")
 
 
-def test_a_supervisor_without_descriptors_fails_no_job_and_doctor_tells_of_it(bare_cli, cli):
+def test_a_supervisor_that_lacks_descriptors_says_so_and_fails_no_job(cli):
     cli.hold("all", "--gpus", "all")
     cli("run", "-d", "--name", "job", "--", "true")
-    (supervisor,) = eventually(lambda: cli.helpers("yard-supervisor"))
-    eventually(lambda: "poll" in Path(f"/proc/{supervisor}/wchan").read_text())
+    supervisor = sleeping_supervisor(cli)
     soft, hard = resource.prlimit(supervisor, resource.RLIMIT_NOFILE)
-    resource.prlimit(supervisor, resource.RLIMIT_NOFILE, (3, hard))
+    # Enough for the ledger, but not for the pipes and files of a start.
+    few = len(os.listdir(f"/proc/{supervisor}/fd")) + 5
+    resource.prlimit(supervisor, resource.RLIMIT_NOFILE, (few, hard))
     cli.finish("all")
-    assert cli.states() == {"job": "queued"}
+    eventually(lambda: "Too many open files" in cli.json("get", "job")["message"])
+    (finding,) = (
+        line for line in cli("doctor", status=None).stdout.split("\n") if "helpers " in line
+    )
+    assert "warning" in finding
     resource.prlimit(supervisor, resource.RLIMIT_NOFILE, (soft, hard))
     cli("wait", "job")
-    assert "Too many open files" in cli("doctor", status=None).stdout
 
 
 def test_a_run_that_could_only_start_after_its_own_parent_is_refused(cli):

@@ -45,7 +45,7 @@ Type=oneshot
 RemainAfterExit=yes
 User=%i
 Environment=GPUYARD_HOME={state}
-ExecStart={python} -P -m gpuyard ps --on local
+ExecStart={python} -P -m gpuyard ps --on local --format json
 StandardOutput=null
 OOMPolicy=continue
 TasksMax=infinity

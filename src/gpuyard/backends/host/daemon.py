@@ -133,20 +133,20 @@ def _serve(ctx: NodeContext, role: Role, lifeline: Lifeline) -> NoReturn:
 
 def log(ctx: NodeContext, what: str, error: BaseException) -> None:
     """Add a failure to the user's log, which `doctor` reads. A repeat of the last is left out."""
-    import logging.handlers
-
     is_expected = isinstance(error, GpuyardError)
     line = printable(f"{what}: {error.cause if isinstance(error, GpuyardError) else repr(error)}")
     with _log_lock, suppress(OSError):
         if line == _last_logged[0]:
             return
-        _last_logged[0] = line
+        import logging.handlers
+
         path = f"{ctx.user_folder.path}/{HELPER_LOG}"
         handler = logging.handlers.RotatingFileHandler(path, maxBytes=_LOG_BYTES, backupCount=1)
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
         trace = None if is_expected else (type(error), error, error.__traceback__)
         handler.handle(logging.makeLogRecord({"msg": line, "exc_info": trace}))
         handler.close()
+        _last_logged[0] = line
 
 
 def _main(role: Role) -> None:

@@ -246,8 +246,8 @@ def _with_record(status: Status, record: Record) -> Status:
         message = record.message or record.notice or status.message
         return replace(status, state=record.state, message=message)
     if status.state == "running" and record.state == "queued":
-        return replace(status, state="starting")
-    if record.message and status.queue_position is None:
+        return replace(status, state="starting", message=record.message)
+    if record.message and not (status.queue_position and status.message):
         return replace(status, message=record.message)
     return status
 
