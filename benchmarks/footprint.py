@@ -32,7 +32,7 @@ def command_line(folder: Path, *, is_release: bool) -> Cli:
     env = {
         "PATH": os.defpath,
         "GPUYARD_HOME": str(folder / "state"),
-        "GPUYARD_CONFIG": os.devnull,
+        "HOME": str(folder),
         "GPUYARD_SIMULATE": "dgx-h100",
         "DOCKER_HOST": f"unix://{folder}/no-engine",
         "CONTAINER_HOST": f"unix://{folder}/no-engine",
