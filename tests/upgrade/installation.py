@@ -5,6 +5,7 @@ import platform
 import runpy
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -28,6 +29,14 @@ def has_release():
     return True
 
 
+def _compile_helper(source):
+    build = runpy.run_path(f"{source}/hatch_build.py")
+    Path(source, build["OUTPUT"]).mkdir()
+    compiler = sys.executable, "-m", "ziglang", "cc", "-target", f"{platform.machine()}-linux-none"
+    files = "-o", f"{build['OUTPUT']}/helper", "native/helper.c"
+    subprocess.run([*compiler, *build["HELPER_FLAGS"].split(), *files], cwd=source, check=True)
+
+
 class Installation:
     """The environment's `gpuyard` command runs this one if it is given `env`."""
 
@@ -35,16 +44,15 @@ class Installation:
         self._package = Path(folder, "gpuyard")
         self.env = {"PYTHONPATH": str(folder)}
 
-    def install_release(self, *, with_native_files=False):
-        """Only containers and enforced shares need its native files, which take a compiler."""
+    def install_release(self, *, with_helper=False):
+        """Install the release without its limiter. Only containers need the native helper."""
         archive = _git("archive", RELEASE, "src/gpuyard", "native", "hatch_build.py")
         with tempfile.TemporaryDirectory() as source:
             with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
                 tar.extraction_filter = getattr(tarfile, "data_filter", None)
                 tar.extractall(source)
-            if with_native_files:
-                build = runpy.run_path(f"{source}/hatch_build.py")
-                build["compile_all"](platform.machine(), Path(source, build["OUTPUT"]))
+            if with_helper:
+                _compile_helper(source)
             self._replace_with(Path(source, "src/gpuyard"))
 
     def install_current(self):

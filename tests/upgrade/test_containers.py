@@ -18,7 +18,7 @@ def test_containers_of_the_release_go_on(cli, engine, installation, helpers):  #
         flags = "--name", name, "--gpus", gpus, "--image", IMAGE, "-v", f"{cli.folder}:/work"
         cli("run", "-d", *flags, "--", "sh", "-c", SCRIPT, name, exit_code)
 
-    installation.install_release(with_native_files=True)
+    installation.install_release(with_helper=True)
     (cli.folder / "ended.done").touch()
     submit("ended", 1, 3)
     cli("wait", "ended", status=3)
