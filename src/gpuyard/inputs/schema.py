@@ -120,7 +120,10 @@ def _mismatch(value: object, options: tuple[inspect.Type, ...], field: str) -> I
 
 
 def check_version(root: Node, newest: int) -> None:
-    """Call before `build`: a newer file's new fields would otherwise read as misspelt ones."""
+    """Refuse a newer file.
+
+    Call it before `build`, which would take new fields for misspelt ones.
+    """
     given = root.value.get("version") if isinstance(root.value, dict) else None
     version = (
         read_scalar(given.value, inspect.IntType()) if given and isinstance(given.value, str) else 0

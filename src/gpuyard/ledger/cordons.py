@@ -52,7 +52,10 @@ class Cordons:
         return is_administrator(uid, self._folder.root)
 
     def change(self, by_card_id: Mapping[str, Cordon | None]) -> None:
-        """Call inside a transaction, so that no booking falls between a look and a cordon."""
+        """Set or lift cordons.
+
+        Call it inside a transaction, so that no booking falls between a look and a cordon.
+        """
         with state_errors(self._path):
             if not self._may_cordon(os.geteuid()):
                 raise GpuyardError("that is for this server's administrator", "Run it with sudo.")
