@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuyard import Gpus
+from gpuyard.ledger.lifelines import STUCK_SECONDS
 from tests.support.cli import eventually, is_running
 from tests.support.engines import IMAGE, Proxy
 from tests.support.team import ALICE, BOB
@@ -29,7 +30,11 @@ def assert_nothing_left(cli, engine):
 
 
 def kill_keepers(cli):
-    for pid in eventually(lambda: cli.helpers("yard-keeper")):
+    kill_helpers(cli, "yard-keeper")
+
+
+def kill_helpers(cli, name):
+    for pid in eventually(lambda: cli.helpers(name)):
         os.kill(pid, signal.SIGKILL)
         eventually(lambda pid=pid: not is_running(pid))
 
@@ -66,19 +71,17 @@ def test_a_queued_workload_that_cannot_start_fails_with_the_reason(apply, cli, e
 
 @pytest.mark.only_on("docker26", "podman")
 @pytest.mark.parametrize("at", ["/containers/create", "/start"])
-def test_a_queued_workload_whose_keeper_is_killed_as_it_starts(apply, cli, engine, proxy, yard, at):
+def test_a_workload_runs_once_if_the_supervisor_dies_in_its_start(
+    apply, cli, engine, proxy, yard, at
+):
     with yard.reserve(Gpus(count=8)):
         apply({"command": ["echo", "ran"], "gpus": {}}, flags=["-d"])
         proxy.hang_at = at
     eventually(lambda: proxy.hung)
-    kill_keepers(cli)
+    kill_helpers(cli, "yard-supervisor")
     proxy.hang_at, proxy.hung = None, False
-    if at == "/start":
-        cli("wait", "w", status=125)
-        assert "may have begun" in cli.json("get", "w")["message"]
-    else:
-        cli("wait", "w")
-        assert (cli("logs", "w").stdout, len(engine.containers())) == ("ran\n", 1)
+    cli("wait", "w")
+    assert (cli("logs", "w").stdout, len(engine.containers())) == ("ran\n", 1)
 
 
 @pytest.mark.only_on("docker26")
@@ -104,6 +107,23 @@ def test_a_replacement_that_fails_leaves_the_old_one_running(apply, cli, engine)
     assert "The previous w was started again" in stderr
     eventually(lambda: engine.fetch("127.0.0.1:8080") == "hi\n")
     assert "unchanged" in apply(SERVER, flags=["-d"]).stderr
+
+
+@pytest.mark.only_on("docker26")
+def test_a_slow_replacement_keeps_its_devices_from_those_who_wait(apply, cli, engine, tmp_path):
+    def delayed(answer):
+        if b" 204 " in answer and slow.requests[-1].startswith("DELETE") and delays_seconds:
+            time.sleep(delays_seconds.pop())
+        return answer
+
+    delays_seconds, slow = [STUCK_SECONDS + 1], Proxy(tmp_path / "s", engine.socket, delayed)
+    cli.env[engine.variable] = slow.address
+    apply(SLEEPER, flags=["-d"])
+    cli.hold("waiter")
+    apply(SLEEPER | {"command": ["sleep", "601"]}, flags=["-d"])
+    assert (cli.states(), delays_seconds) == ({"w": "running", "waiter": "queued"}, [])
+    cli("rm", "-f", "waiter", "w")
+    slow.close()
 
 
 def test_an_interrupted_replacement_brings_the_old_one_back(apply, cli):
@@ -134,7 +154,7 @@ def test_of_racing_applies_one_whole_workload_is_left(apply, cli, engine):
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 5, 7, 9, 10, 12])
-def test_sigkill_during_apply_leaves_nothing_that_the_next_command_keeps(
+def test_after_sigkill_during_apply_the_next_command_carries_it_on(
     apply, cli, engine, proxy, count
 ):
     """Killed as its nth request that changes anything is on its way."""
@@ -143,12 +163,10 @@ def test_sigkill_during_apply_leaves_nothing_that_the_next_command_keeps(
         time.sleep(0.001)
     process.kill()
     process.wait()
-    if cli.json("ps", "--all"):
-        assert count >= 10
-        cli("wait", "w", "--for", "running")
-    else:
-        eventually(lambda: cli("ps") and not engine.leftovers(), 20)
-        assert_nothing_left(cli, engine)
+    cli("wait", "w", "--for", "running")
+    assert (engine.fetch("127.0.0.1:8080"), len(engine.containers())) == ("hi\n", 3)
+    cli("rm", "-f", "w")
+    assert engine.leftovers() == ["new"]
 
 
 @pytest.mark.parametrize("at", ["/_ping", "/containers/create", "/start"])
@@ -159,6 +177,11 @@ def test_an_engine_that_hangs_is_named_and_tidied_up_later(apply, cli, engine, p
     # Only a container that may have started keeps its devices.
     assert len(cli.json("ps")) == (at == "/start")
     proxy.hang_at, proxy.hung = None, False
+    if at == "/start":
+        eventually(lambda: cli.json("ps", "--all") == [])
+        # It may have written to its named volume, which is therefore kept.
+        eventually(lambda: engine.leftovers() == ["new"])
+        engine("volume", "rm", "new")
     assert_nothing_left(cli, engine)
 
 
@@ -210,7 +233,8 @@ def test_work_that_the_engines_restart_cut_short_is_not_taken_as_done(apply, cli
 
 @pytest.mark.only_on("docker26", "docker20")
 def test_work_cut_short_by_an_images_own_stop_signal_has_not_succeeded(apply, cli, engine):
-    image = engine.derive_image("localhost/stops-on-usr1", "STOPSIGNAL SIGUSR1")
+    image, recipe = "localhost/stops-on-usr1", f"FROM {IMAGE}\nSTOPSIGNAL SIGUSR1"
+    engine("build", "-t", image, "-", input=recipe.encode())
     script = "trap 'exit 0' USR1; echo up; sleep 600 & wait"
     apply({"image": image, "command": ["sh", "-c", script]}, flags=["-d"], grace_seconds=60)
     eventually(lambda: cli("logs", "w").stdout)

@@ -260,6 +260,7 @@ def test_rejections_pull_failures_and_crash_loops_are_read_in_get(cli, kube):
         + cli.until("crashing", "unhealthy")["message"]
     )
     assert cli("logs", "crashing", "--previous").stdout == "try\n"
+    assert cli("logs", "crashing").stdout in ("try\n", "try\ntry\n")
     eventually(lambda: "absent:latest: not found" in cli.json("get", "unpulled")["message"])
     assert "cannot pull" in cli(*PLAIN, "--image", "absent", "--pull", "never", status=125).stderr
     cli("stop", "large")
@@ -271,6 +272,14 @@ def test_rejections_pull_failures_and_crash_loops_are_read_in_get(cli, kube):
     status = gpuyard.Yard().get("crashing")
     assert status.annotations == {"vendor.example/x": "1"}
     assert msgspec.json.decode(msgspec.json.encode(status), type=gpuyard.Status) == status
+
+
+def test_the_log_from_before_a_restart_is_the_previous_one(cli, tmp_path):
+    script = "[ -e /v/ran ] && echo second && sleep 600; touch /v/ran; echo first; exit 1"
+    flags = "-d", "--name", "w", "--restart", "on-failure", "-v", f"{tmp_path}:/v"
+    cli(*PLAIN, *flags, "sh", "-c", script)
+    eventually(lambda: "second" in cli("logs", "w").stdout)
+    assert cli("logs", "w", "--previous").stdout == "first\n"
 
 
 @pytest.fixture

@@ -85,29 +85,37 @@ class PodHandle(WorkloadHandle):
         return by_name[container]
 
     def logs(self, query: LogQuery) -> Iterator[bytes]:
-        from gpuyard.backends.kubernetes.streams import LogReader
-
         pod = self.pod()
         own = self.own_name(pod, query.container)
         if query.container is None and not pod.observed(own).has_log:
             failure = first_failure(status_of(pod, pod.note(), {}).containers)
             own = self.own_name(pod, failure.name) if failure else own
+        if query.previous:
+            return self._earlier_log(pod, own, query)
         tail, since, timestamps = query.tail, query.since_epoch_seconds, query.timestamps
-        if not query.previous:
-            return self.read_log(
-                pod, own, follow=query.follow, tail=tail, since=since, timestamps=timestamps
-            )
-        restarts = pod.observed(own).restart_count
-        if query.previous == 1 and restarts:
+        return self.read_log(
+            pod, own, follow=query.follow, tail=tail, since=since, timestamps=timestamps
+        )
+
+    def _earlier_log(self, pod: OwnPod, own: str, query: LogQuery) -> Iterator[bytes]:
+        """Return the log from before the latest restart or, before that, from before the apply."""
+        from gpuyard.backends.kubernetes.streams import LogReader
+
+        # As on a host, an attempt is the previous one from the moment that a restart is due.
+        name, containers = pod.note().containers[own][0], status_of(pod, pod.note(), {}).containers
+        is_due = any(each.name == name and each.state == "restarting" for each in containers)
+        has_earlier = is_due or pod.observed(own).restart_count > 0
+        if query.previous == 1 and has_earlier:
+            since, timestamps = query.since_epoch_seconds, query.timestamps
             reader = LogReader(
-                self.pods.api, pod, own, tail=tail, since=since, timestamps=timestamps
+                self.pods.api, pod, own, tail=query.tail, since=since, timestamps=timestamps
             )
-            return reader.read_previous()
-        if query.previous == 1 + bool(restarts):
+            return reader.read(follow=False, previous=not is_due)
+        if query.previous == 1 + has_earlier:
             query.refuse_times("an earlier attempt's log has no times")
             if query.container:
                 raise InvalidField("container", "only the main one's log is kept", "Leave it out.")
-            if (saved := self.pods.replaced_log(pod, tail)) is not None:
+            if (saved := self.pods.replaced_log(pod, query.tail)) is not None:
                 return iter([saved])
         remedy = "A pod keeps only the logs from before its latest restart and its apply."
         raise GpuyardError(f"{self.name} has no log of that attempt", remedy)

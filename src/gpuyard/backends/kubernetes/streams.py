@@ -24,6 +24,8 @@ _QUIET_SECONDS = 60
 # Stdout and stderr are stamped apart, so their lines can be a little out of order.
 _DISORDER_NS = 10**8
 _REMEMBERED_LINES = 8192
+# The kubelet answers so, with status 200 and no stamp, for a container that it has removed.
+_NO_LOG, _GONE = b"unable to retrieve container logs", 410
 _STDIN, _OUTCOME, _RESIZE, _CLOSE = 0, 3, 4, 255
 # The first can close stdin.
 _PROTOCOLS = ["v5.channel.k8s.io", "v4.channel.k8s.io"]
@@ -132,6 +134,8 @@ def _whole_lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
         *lines, rest = (rest + chunk).split(b"\n")
         if lines:
             yield [line + b"\n" for line in lines]
+    if rest.startswith(_NO_LOG):
+        raise ClusterError("the node no longer has that log", status=_GONE)
     if rest:
         yield [rest]
 
