@@ -53,6 +53,7 @@ bench: $(VENV)/.test $(VENV)-peer/.installed
 	$(PYTHON) -m venv $(VENV)-bench
 	$(VENV)-bench/bin/python -m pip install --quiet -c constraints.txt .
 	$(BIN)/python -m benchmarks.startup $(VENV)-bench/bin/gpuyard $(VENV)-peer/bin/gpustack-runtime
+	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.vendors
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.waiting

@@ -2,14 +2,12 @@
 
 import ast
 import json
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import gpuyard
 from gpuyard.executors import EXECUTORS
-from tests.support.cli import UNTIL_FILE, eventually, is_running
+from tests.support.cli import UNTIL_FILE
 
 PACKAGE = Path(gpuyard.__file__).parent
 
@@ -29,9 +27,7 @@ def test_a_third_executor_takes_one_file_and_one_line(cli, tmp_path):
     cli(*run, "-d", "--name", "second", "--", "sh", "-c", "echo $CARDS; exit 3")
     cli(*run, "-d", "--name", "third", "--time-limit", "1s", "--", *UNTIL_FILE, "never")
     assert cli.states() == {"first": "running", "second": "queued", "third": "queued"}
-    (keeper,) = cli.helpers("yard-keeper")
-    os.kill(keeper, signal.SIGKILL)
-    eventually(lambda: not is_running(keeper))
+    cli.kill_keeper()
 
     cli("stop", "first")
     cli("wait", "second", status=3)

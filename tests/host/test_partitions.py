@@ -2,14 +2,13 @@
 
 import json
 import os
-import signal
 from pathlib import Path
 
 import pytest
 
 import gpuyard
 from tests.support import nvml
-from tests.support.cli import eventually, keeper_of
+from tests.support.cli import eventually
 from tests.support.mig import MigCard
 from tests.support.team import ALICE, BOB
 
@@ -76,7 +75,7 @@ def test_a_crash_at_any_step_leaks_nothing_and_harms_nothing(card, moment):
 def test_it_outlives_its_keeper_and_waits_for_a_program_that_still_uses_it(card):
     cli = card.cli
     cli.hold("w", *HARDWARE, "--gpu-memory", "70Gi")
-    os.kill(keeper_of(cli.json("get", "w")["pid"]), signal.SIGKILL)
+    cli.kill_keeper()
     assert cli.json("partition", "list")["partitions"][0]["made_by"] == "workload"
     card.set(busy1=nvml.processes((os.getpid(), 100)))
     cli("stop", "w")
@@ -148,8 +147,7 @@ def test_a_member_clears_what_anothers_crash_has_left(member):
     for each in (alice, bob):
         each.env |= {"GPUYARD_SIMULATE": "a100-mig-empty", "GPUYARD_PARTITION_DEVICES": "all"}
     alice.hold("w", *SMALL)
-    pid = alice.json("get", "w")["pid"]
-    os.kill(keeper_of(pid), signal.SIGKILL)
+    alice.kill_keeper()
     bob("run", "--no-wait", *HARDWARE, "--gpu-memory", "70Gi", "true", status=75)
     (alice.folder / "w.done").touch()
     bob("run", *HARDWARE, "--gpu-memory", "70Gi", "true")

@@ -9,7 +9,7 @@ import pytest
 
 import gpuyard
 from gpuyard.ledger.claims import Claims
-from tests.support.cli import Cli, eventually, keeper_of
+from tests.support.cli import Cli, eventually
 from tests.support.team import ALICE, BOB
 
 
@@ -60,7 +60,7 @@ def test_a_claim_outlives_a_killed_keeper_and_dies_with_the_job(private):
     first, second = private(), private()
     first.hold("job", "--device", 0)
     pid = first.json("get", "job")["pid"]
-    os.kill(keeper_of(pid), signal.SIGKILL)
+    first.kill_keeper()
     assert second.granted("--device", 0) == []
     os.killpg(pid, signal.SIGKILL)
     eventually(lambda: second.granted("--device", 0))

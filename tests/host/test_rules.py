@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import time
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from gpuyard.node.usage import observe
 from gpuyard.placement.host import Host
 from gpuyard.queueing.order import schedule
 from gpuyard.queueing.quotas import Accounts, place_alone
-from tests.support.cli import eventually, is_running, keeper_of
+from tests.support.cli import eventually, is_running
 from tests.support.team import ALICE, BOB
 
 HOST = Host(BUILTIN_HOSTS["dgx-h100"]())
@@ -41,7 +40,7 @@ def write_rules(text, home=None):
     return path
 
 
-def own_site():
+def own_context():
     return NodeContext(load_settings(simulate="dgx-h100"))
 
 
@@ -189,14 +188,14 @@ def test_a_time_limit_counts_from_the_start(cli, yard):
 def test_a_time_limit_holds_with_no_keeper_and_no_command(cli):
     cli("run", "-d", "--name", "job", "--time-limit", "3s", "sleep", "600")
     pid = cli.json("get", "job")["pid"]
-    os.kill(keeper_of(pid), signal.SIGKILL)
+    cli.kill_keeper()
     eventually(lambda: not is_running(pid))
     assert cli("wait", "job", status=124)
     eventually(lambda: not cli.helpers("yard-supervisor"))
 
 
 def test_a_cordon_keeps_new_work_off_a_card(cli, yard):
-    lease, agent = yard.reserve(Gpus(devices=[3], memory="1Gi"), name="old"), own_site()
+    lease, agent = yard.reserve(Gpus(devices=[3], memory="1Gi"), name="old"), own_context()
     assert "old (" in cli("cordon", "3", "--reason", "fan \x1b[31m").stderr
     table = cli("devices").stdout
     assert (table.count("cordoned"), "\x1b" in table, ": fan " in table) == (2, False, True)
@@ -243,7 +242,7 @@ def test_hours_are_weighted_and_follow_a_resize(cli, yard):
         (row,) = cli.json("ps", "--all", "--hours", *flags)
         return pytest.approx((row["gpu_hours"], row["gpus_now"]), abs=0.1)
 
-    ctx = own_site()
+    ctx = own_context()
     with yard.reserve(Gpus(count=2), name="whole"):
         age("whole", 100)
     share = yard.reserve(Gpus(memory="10%", compute=25), name="share")
@@ -259,7 +258,7 @@ def test_hours_are_weighted_and_follow_a_resize(cli, yard):
 
 
 def test_hours_end_when_the_host_went_down(yard):
-    ctx, booted_at = own_site(), time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    ctx, booted_at = own_context(), time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     with yard.reserve():
         (entry,) = ctx.ledger.read().bookings()
         ctx.ledger.amend(entry.id, lambda x: replace(x, granted_at=booted_at - 5 * 3600))
@@ -268,7 +267,7 @@ def test_hours_end_when_the_host_went_down(yard):
 
 
 def test_old_records_are_pruned_and_their_hours_stay(cli):
-    workloads = Path(own_site().files.shown_path, "workloads")
+    workloads = Path(own_context().files.shown_path, "workloads")
     for name, days in {"old": 9, "middle": 3, "new": 1, "fresh": 0}.items():
         cli("run", "--name", name, "true")
         os.utime(workloads / name / "status.json", (time.time() - days * 86400,) * 2)

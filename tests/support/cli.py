@@ -144,6 +144,12 @@ class Cli:
                     found.append(int(folder.name))
         return found
 
+    def kill_keeper(self):
+        """The one keeper of this test's detached jobs."""
+        (pid,) = self.helpers("yard-keeper")
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: not is_running(pid))
+
     def clean_up(self):
         for process in self.started:
             with process:

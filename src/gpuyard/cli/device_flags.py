@@ -6,7 +6,6 @@ None of them gives a container a device by itself. They only say what to book.
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from string import digits
 from typing import Any
 
 from gpuyard.cli.docker_flags import fields_of
@@ -17,6 +16,7 @@ from gpuyard.model.errors import CannotStart, InvalidField, quote
 # Returns this host's devices, or None if the workload goes to a cluster.
 Look = Callable[[], Inventory | None]
 _ID_LIST = r"[\w:.-]+(,[\w:.-]+)*"
+_DIGITS = "0123456789"
 
 
 def gpu_request(
@@ -102,8 +102,8 @@ def _cards_of(nodes: Sequence[str], inventory: Inventory | None) -> list[str]:
         for device in (each for each in inventory.walk() if each.gpu_instance_id is None):
             with suppress(CannotStart):  # A lost card's node has no name.
                 by_node |= dict.fromkeys(files.node_names(device), device.id)
-        stems = {name.rstrip(digits) for name in by_node}
-    wanted = [node for node in nodes if node[-1] in digits and node.rstrip(digits) in stems]
+        stems = {name.rstrip(_DIGITS) for name in by_node}
+    wanted = [node for node in nodes if node[-1] in _DIGITS and node.rstrip(_DIGITS) in stems]
     for node in wanted:
         if node not in by_node:
             where = "of this host" if inventory else "that a cluster could be asked for"

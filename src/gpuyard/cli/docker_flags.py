@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from typing import Any
 
 from gpuyard.backends import runs_containers
@@ -138,5 +137,7 @@ def with_positional_image(flags: dict[str, Any], *, on: str | None) -> dict[str,
 def _is_here(program: str, flags: dict[str, Any]) -> bool:
     if "/" in program:
         return os.path.isfile(os.path.join(flags["workdir"] or "", program))
+    import shutil  # It brings three compression libraries.
+
     paths = [each.removeprefix("PATH=") for each in flags["env"] if each.startswith("PATH=")]
     return any(shutil.which(program, path=path) for path in (*paths, None))

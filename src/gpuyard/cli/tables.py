@@ -1,6 +1,5 @@
 """Tables for people. Every cell is plain text, whoever wrote it."""
 
-import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -26,8 +25,8 @@ def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[str]]) ->
     table = Table(*headers or (), box=None, pad_edge=False, show_header=headers is not None)
     for row in rows:
         table.add_row(*(Text(printable(cell), style=_STYLES.get(cell, "")) for cell in row))
-    console = Console(width=_UNLIMITED_COLUMNS, highlight=False)
-    if 0 < console.measure(table).maximum - shutil.get_terminal_size().columns < len(table.columns):
+    console = Console(width=_UNLIMITED_COLUMNS, highlight=False, markup=False, emoji=False)
+    if 0 < console.measure(table).maximum - Console().width < len(table.columns):
         table.padding = (0, 1, 0, 0)
     with console.capture() as captured:
         console.print(table)

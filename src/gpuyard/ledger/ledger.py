@@ -37,7 +37,9 @@ class View:
 
     def _admit(self, entry: Entry) -> bool:
         verdict = judge(entry, self.is_held(entry.holder.lifeline))
-        if entry.waiting and verdict.state == "held" and self._is_stuck(entry.holder.lifeline):
+        # A placeholder never takes its turn, so it never answers.
+        is_expected = entry.waiting and not entry.is_placeholder
+        if is_expected and verdict.state == "held" and self._is_stuck(entry.holder.lifeline):
             verdict = Verdict("away")
         if verdict.state in ("alive", "unknown") and self._lifelines.is_given_up(entry.id):
             return False
@@ -158,6 +160,19 @@ class Ledger:
             lifeline.close()
             raise
         return lifeline
+
+    def hold_again(self, booking: Entry) -> Lifeline:
+        """Take the lifeline of a booking that exists, with the grants that are stored for it.
+
+        This judges no entry. For a job that has just ended, that would take a search of /proc.
+        """
+        with open_table(self._folder, write=True) as table:
+            return self.hold(next(iter(table.read(booking.id)), booking))
+
+    def stored(self) -> list[Entry]:
+        """Return every entry as it is stored, those of the dead included."""
+        with open_table(self._folder, write=False) as table:
+            return table.read()
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:

@@ -21,7 +21,7 @@ from gpuyard.model.errors import GpuyardError, StartHindered
 from gpuyard.model.text import printable, to_json
 from gpuyard.node.context import NodeContext
 from gpuyard.node.user_folder import HELPER_LOG
-from gpuyard.system import descriptors, libc, session
+from gpuyard.system import descriptors, session
 from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
 
@@ -64,6 +64,8 @@ def start(ctx: NodeContext, role: Role, lifeline: Lifeline) -> None:
 
 
 def _fork(ctx: NodeContext, role: Role, lifeline: Lifeline) -> None:
+    from gpuyard.system import libc  # Most commands start no helper, and ctypes is slow to load.
+
     kept_fds = [ctx.user_folder.fd, lifeline.fd]
     if pid := os.fork():
         with suppress(ChildProcessError):
@@ -110,6 +112,8 @@ def _is_in_a_job() -> bool:
 
 
 def _serve(ctx: NodeContext, role: Role, lifeline: Lifeline) -> NoReturn:
+    from gpuyard.system import libc
+
     try:
         libc.set_command_line(f"yard-{role}")
         descriptors.point_at_null((0, 1, 2))
@@ -151,6 +155,8 @@ def log(ctx: NodeContext, what: str, error: BaseException) -> None:
 
 def _main(role: Role) -> None:
     import json
+
+    from gpuyard.system import libc
 
     libc.set_process_name(f"yard-{role}")
     settings, lifeline_fd = json.load(sys.stdin)

@@ -207,7 +207,7 @@ def _unattended(ctx: NodeContext, kept: set[str]) -> list[LockedJob]:
     """Lock and return the running jobs that no process answers for."""
     waiting: set[str] = set()
     with suppress(StateError):
-        entries = ctx.ledger.read().entries.values()
+        entries = ctx.ledger.stored()
         waiting = {
             e.name for e in entries if e.waiting and e.owner_uid == ctx.uid and not e.is_placeholder
         }
@@ -235,8 +235,10 @@ def _keep(job: LockedJob, kept: set[str]) -> None:
         # An engine that comes back restarts the containers, which no longer have a booking.
         while time.monotonic() < deadline and not ctx.user_folder.is_deleted:
             time.sleep(_UNSETTLED_SECONDS)
+            # Until `rm` has got as far as deleting the job, its containers are not garbage.
+            is_removed = not ((left := job.files.load()) and left.entry.id == job.record.entry.id)
             garbage.collect(ctx)
-            if not job_store.garbage(ctx):
+            if is_removed and not job_store.garbage(ctx):
                 break
     except Exception as error:  # noqa: BLE001
         daemon.log(ctx, f"{name} could not be watched", error)

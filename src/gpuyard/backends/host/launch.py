@@ -80,6 +80,8 @@ def start(
     try:
         first = begin(Launch(folder=job.files, held_fds=job.lifeline.fds, commit=commit))
     except MayHaveStarted as doubt:
+        if not was_queued:  # Its submitter is told that it failed, so it must not go on.
+            lifecycle.call_off(job)
         hand_over(job)
         raise doubt.__cause__ or doubt from None
     except BaseException as error:

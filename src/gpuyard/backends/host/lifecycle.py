@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from msgspec.structs import asdict, replace
 
-from gpuyard.backends.host.job_store import WATCHED, JobFiles
+from gpuyard.backends.host.job_store import STOP, WATCHED, JobFiles
 from gpuyard.backends.host.records import Record
 from gpuyard.executors import log_files
 from gpuyard.executors.interface import Handle, JobSpec
@@ -149,11 +149,19 @@ def mark_watched(job: LockedJob) -> None:
             job.files.write(WATCHED, b"")
 
 
+def call_off(job: LockedJob) -> None:
+    """Have the keeper stop and remove a job whose start has failed, but may have taken effect."""
+    with suppress(OSError, StateError):
+        job.files.write(STOP, b"0")
+        job.record = replace(job.record, remove_when_ended=True)
+        job.files.save(job.record)
+
+
 def hold(job: LockedJob) -> None:
     """Take the lifeline of a booking that another process made."""
     ledger, entry = job.ctx.ledger, job.record.entry
-    with suppress(StateError), ledger.transaction() as transaction:
-        job.lifeline = ledger.hold(transaction.entries.get(entry.id, entry))
+    with suppress(StateError):
+        job.lifeline = ledger.hold_again(entry)
     if job.lifeline.fd < 0:  # A damaged ledger is no reason to leave it unwatched.
         job.lifeline = ledger.hold(entry)
 

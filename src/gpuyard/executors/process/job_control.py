@@ -40,8 +40,19 @@ _SI_USER = 0
 # Begins the keeper's report of an end, as opposed to that of a failure.
 _ENDED = b"="
 _ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WCONTINUED
-# The job's wait status in digits. The client shares this memory, in case the keeper is killed.
-_reaped = mmap.mmap(-1, 8)
+
+
+class _SharedStatus:
+    """The job's wait status, in memory that the client shares in case the keeper is killed."""
+
+    def __init__(self) -> None:
+        self._digits = mmap.mmap(-1, 8)
+
+    def store(self, wait_status: int) -> None:
+        self._digits[:] = b"%08d" % wait_status
+
+    def load(self) -> int | None:
+        return int(digits) if (digits := self._digits[:].rstrip(b"\0")) else None
 
 
 def run(plan: ProcessPlan, job: Foreground) -> int:
@@ -51,9 +62,9 @@ def run(plan: ProcessPlan, job: Foreground) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.HANDLED)
     answer, report = os.pipe()
-    client = os.getpid()
+    client, reaped = os.getpid(), _SharedStatus()
     if (keeper := os.fork()) == 0:
-        _keep(plan, job, client, mask, report)
+        _keep(plan, job, client, mask, report, reaped)
     os.close(report)
     descriptors.close_all_but([*job.fds, answer])
     descriptors.point_at_null((0, 1))
@@ -65,7 +76,7 @@ def run(plan: ProcessPlan, job: Foreground) -> int:
     elif message:
         raise decode_failure(message)
     else:
-        wait_status, end = _take_over(job)
+        wait_status, end = _take_over(job, reaped)
     if end.reason in EVICTIONS:
         job.tell(end.message)
         if end.reason == "time_limit" or not wait_status:
@@ -76,7 +87,12 @@ def run(plan: ProcessPlan, job: Foreground) -> int:
 
 
 def _keep(
-    plan: ProcessPlan, job: Foreground, client: int, mask: Iterable[int], report: int
+    plan: ProcessPlan,
+    job: Foreground,
+    client: int,
+    mask: Iterable[int],
+    report: int,
+    reaped: _SharedStatus,
 ) -> NoReturn:
     """Be the job's parent and keeper, in a child of the client."""
     try:
@@ -91,7 +107,7 @@ def _keep(
                 pass
             descriptors.close_all_but([*job.fds, report])
             descriptors.point_at_null((0, 1, 2))
-            os.write(report, _ENDED + msgspec.json.encode(_watch(job, client)))
+            os.write(report, _ENDED + msgspec.json.encode(_watch(job, client, reaped)))
     except GpuyardError as error:
         os.write(report, encode_failure(error))
     finally:
@@ -128,26 +144,23 @@ def _is_ignored(number: int) -> bool:
     return bool(bits >> number - 1 & 1)
 
 
-def _watch(job: Foreground, client: int | None) -> tuple[int | None, Observation]:
+def _watch(
+    job: Foreground, client: int | None, reaped: _SharedStatus
+) -> tuple[int | None, Observation]:
     handle = job.handle()
     assert handle and handle.main
-    task = _ChildTask(job, handle.main, client)
+    task = _ChildTask(job, handle.main, client, reaped)
     end = job.keep(task, replace(handle, steward=ProcessId.of(os.getpid())))
     task.signal_client(signal.SIGCONT)
     return task.wait_status, end
 
 
-def _take_over(job: Foreground) -> tuple[int | None, Observation]:
+def _take_over(job: Foreground, reaped: _SharedStatus) -> tuple[int | None, Observation]:
     """Succeed a keeper that was killed, which made its children the client's."""
     last = job.observe()
     if last and not last.ended and job.handle():
-        return _watch(job, None)
-    return _reaped_status(), last if last and last.ended else UNKNOWN_END
-
-
-def _reaped_status() -> int | None:
-    digits = _reaped[:].rstrip(b"\0")
-    return int(digits) if digits else None
+        return _watch(job, None, reaped)
+    return reaped.load(), last if last and last.ended else UNKNOWN_END
 
 
 def _relay_until_exit(keeper: int, job: Foreground) -> None:
@@ -187,13 +200,15 @@ class _ChildTask(ProcessTask):
     `client` is the pid of the job's `gpuyard run`, or None where that is this very process.
     """
 
-    def __init__(self, job: Foreground, main: ProcessId, client: int | None) -> None:
+    def __init__(
+        self, job: Foreground, main: ProcessId, client: int | None, reaped: _SharedStatus
+    ) -> None:
         super().__init__(job.id, job.folder, main)
-        self._job, self._client = job, client
+        self._job, self._client, self._reaped = job, client, reaped
         self._has_children = True
         self._request: Observation | None = None
         self._group_signals: dict[int, float] = {}
-        self.wait_status = _reaped_status()
+        self.wait_status = reaped.load()
 
     def poll(self) -> Observation | None:
         own = self._own_end()
@@ -241,7 +256,7 @@ class _ChildTask(ProcessTask):
             return
         if is_main:  # Stored while the zombie still holds it for whoever comes after us.
             self.wait_status = child.si_status << 8 * (child.si_code == os.CLD_EXITED)
-            _reaped[:] = b"%08d" % self.wait_status
+            self._reaped.store(self.wait_status)
         os.waitpid(child.si_pid, 0)
 
     def _follow_main(self, change: os.waitid_result) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -58,8 +57,10 @@ def _find(program: str, working_dir: str, search_path: Sequence[str]) -> str | N
     if "/" in program:
         path = os.path.join(working_dir, program)
         return path if os.path.exists(path) else None
-    search = os.pathsep.join(os.path.join(working_dir, folder) for folder in search_path)
-    return shutil.which(program, path=search) or shutil.which(program, os.F_OK, search)
+    # Not `shutil.which`: importing that module costs every run 2% of its time.
+    paths = (os.path.join(working_dir, folder, program) for folder in search_path)
+    files = list(filter(os.path.isfile, paths))
+    return next((path for path in files if os.access(path, os.X_OK)), files[0] if files else None)
 
 
 def _check_file(

@@ -7,8 +7,8 @@ LOOK = """
 import msgspec
 from gpuyard.inputs.settings import load_settings
 from gpuyard.backends.host.overview import overview
-from gpuyard.node.context import Site
-print(msgspec.json.encode(overview(Site(load_settings()))).decode())
+from gpuyard.node.context import NodeContext
+print(msgspec.json.encode(overview(NodeContext(load_settings()))).decode())
 """
 
 
