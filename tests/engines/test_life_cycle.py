@@ -10,6 +10,7 @@ import pytest
 
 from gpuyard import Gpus
 from gpuyard.ledger.lifelines import STUCK_SECONDS
+from gpuyard.system.procfs import boot_id
 from tests.support.cli import eventually, is_running
 from tests.support.engines import IMAGE, Proxy
 from tests.support.team import ALICE, BOB
@@ -240,6 +241,21 @@ def test_work_cut_short_by_an_images_own_stop_signal_has_not_succeeded(apply, cl
     eventually(lambda: cli("logs", "w").stdout)
     engine.stop_daemon()
     engine.start_daemon()
+    cli("wait", "w", status=143)
+    assert cli.json("get", "w")["reason"] == "shutdown"
+
+
+def test_a_container_that_saves_and_exits_0_as_the_host_goes_down_has_failed(apply, cli, engine):
+    script = "trap 'exit 0' TERM; echo up; sleep 600 & wait"
+    apply({"command": ["sh", "-c", script]}, flags=["-d"])
+    eventually(lambda: cli("logs", "w").stdout)
+    container = container_id(cli)
+    kill_keepers(cli)
+    # As an init system does it, without a word to the engine.
+    engine("exec", container, "kill", "1", check=False)
+    assert engine("wait", container) == "0\n"
+    (path,) = cli.in_state("workloads/w/status.json")
+    path.write_text(path.read_text().replace(boot_id(), "an-earlier-boot"))
     cli("wait", "w", status=143)
     assert cli.json("get", "w")["reason"] == "shutdown"
 

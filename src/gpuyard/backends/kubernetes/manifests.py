@@ -41,7 +41,7 @@ _MOST_DESCRIBED_CHARACTERS = 64_000
 
 
 class Setting(Struct, frozen=True, kw_only=True):
-    """All that a pod takes from outside its workload."""
+    """The facts that a pod takes from outside its workload."""
 
     name: str
     namespace: str
