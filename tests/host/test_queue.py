@@ -185,7 +185,7 @@ class Histories(RuleBasedStateMachine):
 
     def teardown(self):
         """Whatever was accepted gets to run in the end."""
-        if not hasattr(self, "site"):
+        if not hasattr(self, "ctx"):
             return
         while self.waiting or self.running:
             for entry in list(self.waiting.values()):

@@ -267,7 +267,7 @@ def test_hours_end_when_the_host_went_down(yard):
 
 
 def test_old_records_are_pruned_and_their_hours_stay(cli):
-    workloads = Path(own_context().files.shown_path, "workloads")
+    workloads = Path(own_context().user_folder.shown_path, "workloads")
     for name, days in {"old": 9, "middle": 3, "new": 1, "fresh": 0}.items():
         cli("run", "--name", name, "true")
         os.utime(workloads / name / "status.json", (time.time() - days * 86400,) * 2)

@@ -113,7 +113,7 @@ def test_memory_that_is_freed_after_the_driver_was_asked_is_not_taken_for_unseen
     running = rig.start("pause " + "take plain 800 pause free pause " * 3)
     running.until_pause()
     (path,) = rig.share_folder().glob("usage/*")
-    monkeypatch.setattr(sharing, "usage_path", lambda *_: str(path))
+    monkeypatch.setattr(shares, "usage_path", lambda *_: str(path))
     grants = gpuyard.Yard().get("w").grants
     overuse_check, found = OveruseCheck(None, None, None), []
     for _ in range(3):

@@ -1,6 +1,6 @@
 """Which MIG instances gpuyard made: a file for each, written before the instance is.
 
-Every member can write here, so a mark is believed only if the file's owner could have destroyed
+Every member can write here, so a record is believed only if the file's owner could have destroyed
 the instance without it. One that is lost or not believed leaves its instance alone.
 """
 
@@ -24,13 +24,13 @@ from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import boot_id
 from gpuyard.system.sysfs import list_names
 
-MARK_VERSION = 1
+RECORD_VERSION = 1
 _FOLDER = "ledger/partitions"
 _LOCK_SECONDS = 30
 
 
 class PartitionRecord(Struct, frozen=True, kw_only=True):
-    version: int = MARK_VERSION
+    version: int = RECORD_VERSION
     name: Token
     # Instance ids and UUIDs are given out again after a reboot.
     boot_id: str
@@ -72,18 +72,18 @@ class PartitionRecords:
     def _believed(self, name: str) -> PartitionRecord | None:
         data = read_sealed(f"{self._path}/{name}", lambda uid: may_partition(self._settings, uid))
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            mark = msgspec.json.decode(data, type=PartitionRecord)
-            return mark if (mark.name, mark.version) == (name, MARK_VERSION) else None
+            record = msgspec.json.decode(data, type=PartitionRecord)
+            return record if (record.name, record.version) == (name, RECORD_VERSION) else None
         return None
 
-    def write(self, mark: PartitionRecord) -> PartitionRecord:
+    def write(self, record: PartitionRecord) -> PartitionRecord:
         with state_errors(self._path):
-            write_sealed(f"{self._path}/{mark.name}", msgspec.json.encode(mark))
-        return mark
+            write_sealed(f"{self._path}/{record.name}", msgspec.json.encode(record))
+        return record
 
-    def remove(self, mark: PartitionRecord) -> None:
+    def remove(self, record: PartitionRecord) -> None:
         with state_errors(self._path), suppress(FileNotFoundError):
-            os.unlink(f"{self._path}/{mark.name}")
+            os.unlink(f"{self._path}/{record.name}")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -112,8 +112,8 @@ class PartitionRecords:
         before, inventory = self.read(), look()
         if not any(card.layout for card in inventory.devices):
             return inventory
-        marks = {each.name: each for each in (*before, *self.read())}.values()
-        temporary = [x for x in marks if x.made_for is not None and x.boot_id == boot_id()]
+        records = {each.name: each for each in (*before, *self.read())}.values()
+        temporary = [x for x in records if x.made_for is not None and x.boot_id == boot_id()]
         cards = (_shown(card, temporary, self._settings) for card in inventory.devices)
         return replace(inventory, devices=tuple(cards))
 
@@ -125,13 +125,13 @@ def _take(fd: int) -> bool:
     return False
 
 
-def _shown(card: Device, marks: Sequence[PartitionRecord], settings: Settings) -> Device:
+def _shown(card: Device, records: Sequence[PartitionRecord], settings: Settings) -> Device:
     if not card.layout:
         return card
-    marks = [mark for mark in marks if mark.card_id == card.id]
-    ours = [mark.instance_on(card) for mark in marks]
+    records = [record for record in records if record.card_id == card.id]
+    ours = [record.instance_on(card) for record in records]
     instances = (replace(each, is_temporary=each in ours) for each in card.layout.instances)
-    partitions = (replace(x, is_temporary=any(m.has(x) for m in marks)) for x in card.partitions)
+    partitions = (replace(x, is_temporary=any(m.has(x) for m in records)) for x in card.partitions)
     names = {
         "all",
         card.id.lower(),

@@ -67,7 +67,9 @@ class HostMetrics:
 
     def _look(self) -> Inventory:
         ctx = self._ctx
-        return self._amend(ctx.marks.shown_on(lambda: read_host(ctx.settings, links=False)))
+        return self._amend(
+            ctx.partition_records.shown_on(lambda: read_host(ctx.settings, links=False))
+        )
 
     def _add_drivers(self, page: Page, inventory: Inventory) -> None:
         for each in inventory.vendors:

@@ -64,7 +64,7 @@ class NodeContext:
         return executors.load(name, self.settings, self.engine_variables)
 
     @cached_property
-    def marks(self) -> PartitionRecords:
+    def partition_records(self) -> PartitionRecords:
         return PartitionRecords(self.settings)
 
     def rules(self) -> Rules:
@@ -82,7 +82,7 @@ class NodeContext:
         return qualify(name, self.namespace)
 
     def inventory(self) -> Inventory:
-        return self.cordons.shown_on(self.marks.shown_on(self._read_host))
+        return self.cordons.shown_on(self.partition_records.shown_on(self._read_host))
 
     def _read_host(self) -> Inventory:
         """Take fresh readings. Links are slow to read, and are kept while the cards stay."""

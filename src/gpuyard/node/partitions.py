@@ -29,8 +29,8 @@ def provide(ctx: NodeContext, entry: Entry, inventory: Inventory) -> tuple[Entry
     """Make what its grants lack. Gives it with the partitions' ids, and a host that has them."""
     if not has_places(entry):
         return entry, inventory
-    with ctx.marks.locked():
-        clear(ctx, ctx.marks.read())
+    with ctx.partition_records.locked():
+        clear(ctx, ctx.partition_records.read())
         grants = tuple(_provided(ctx, entry, grant) for grant in entry.grants or ())
         if grants != entry.grants:
             ctx.ledger.amend(entry.id, lambda stored: replace(stored, grants=grants))
@@ -61,48 +61,50 @@ def _card(ctx: NodeContext, card_id: str) -> Device:
 
 def _made(ctx: NodeContext, entry_id: str, card_id: str, place: Place) -> Device:
     card, maker = _card(ctx, card_id), maker_for(ctx.settings)
-    own = (x for x in ctx.marks.read() if (x.made_for, x.place) == (entry_id, place))
-    mark = next((each for each in own if each.card_id == card_id), None)
-    if mark and (instance := mark.instance_on(card)):
+    own = (x for x in ctx.partition_records.read() if (x.made_for, x.place) == (entry_id, place))
+    record = next((each for each in own if each.card_id == card_id), None)
+    if record and (instance := record.instance_on(card)):
         number = instance.gpu_instance_id
     else:
-        if mark:
-            ctx.marks.remove(mark)
+        if record:
+            ctx.partition_records.remove(record)
         # The ledger says where, but only the settings say whether.
         if not (card.layout and card.layout.is_handed_over):
             raise GpuyardError("the setting partition_devices does not name the card")
         if any(place.overlaps(each.place) for each in card.layout.instances):
             raise GpuyardError("another instance is in its place", "See `gpuyard partition list`.")
         name = os.urandom(8).hex()
-        mark = PartitionRecord(
+        record = PartitionRecord(
             name=name, boot_id=boot_id(), card_id=card_id, place=place, made_for=entry_id
         )
         try:
-            number = maker.make_instance(card_id, ctx.marks.write(mark).place)
+            number = maker.make_instance(card_id, ctx.partition_records.write(record).place)
         except NotMade:
-            ctx.marks.remove(mark)
+            ctx.partition_records.remove(record)
             raise
-    if not any(map(mark.has, card.partitions)):
-        mark = ctx.marks.write(replace(mark, gpu_instance_id=number, device_id=None))
+    if not any(map(record.has, card.partitions)):
+        record = ctx.partition_records.write(
+            replace(record, gpu_instance_id=number, device_id=None)
+        )
         maker.fill_instance(card_id, number)
         card = _card(ctx, card_id)
-    for partition in filter(mark.has, card.partitions):
-        if mark.device_id is None:
-            ctx.marks.write(replace(mark, device_id=partition.id))
+    for partition in filter(record.has, card.partitions):
+        if record.device_id is None:
+            ctx.partition_records.write(replace(record, device_id=partition.id))
         return partition
     raise GpuyardError("the driver has made it, but does not list it")
 
 
 def sweep(ctx: NodeContext) -> None:
     """Destroy the partitions whose workloads are gone. What cannot be now is left for later."""
-    marks = ctx.marks.read()
+    records = ctx.partition_records.read()
     with suppress(GpuyardError):
-        if marks and may_partition(ctx.settings, ctx.uid) and _ended(ctx, marks):
-            with ctx.marks.locked():
-                clear(ctx, ctx.marks.read())
+        if records and may_partition(ctx.settings, ctx.uid) and _ended(ctx, records):
+            with ctx.partition_records.locked():
+                clear(ctx, ctx.partition_records.read())
 
 
-def _ended(ctx: NodeContext, marks: Sequence[PartitionRecord]) -> Collection[PartitionRecord]:
+def _ended(ctx: NodeContext, records: Sequence[PartitionRecord]) -> Collection[PartitionRecord]:
     """Return the records whose bookings are gone.
 
     They were read before the ledger is, so that one of a new booking cannot seem to have none.
@@ -112,31 +114,31 @@ def _ended(ctx: NodeContext, marks: Sequence[PartitionRecord]) -> Collection[Par
         for grant in entry.grants or ():
             held |= {grant.device_id, (entry.id, grant.card_id, grant.place)}
     return {
-        mark
-        for mark in marks
-        if mark.boot_id != boot_id()
+        record
+        for record in records
+        if record.boot_id != boot_id()
         or (
-            mark.made_for is not None
-            and held.isdisjoint({mark.device_id, (mark.made_for, mark.card_id, mark.place)})
+            record.made_for is not None
+            and held.isdisjoint({record.device_id, (record.made_for, record.card_id, record.place)})
         )
     }
 
 
-def clear(ctx: NodeContext, marks: Sequence[PartitionRecord]) -> dict[str, GpuyardError]:
+def clear(ctx: NodeContext, records: Sequence[PartitionRecord]) -> dict[str, GpuyardError]:
     """Destroy the recorded instances, under the lock. Return the failures by the record's name."""
-    ended, failures = _ended(ctx, marks), {}
-    cards = {card.id: card for card in ctx.inventory().devices} if marks else {}
-    for mark in marks:
-        card = cards.get(mark.card_id)
+    ended, failures = _ended(ctx, records), {}
+    cards = {card.id: card for card in ctx.inventory().devices} if records else {}
+    for record in records:
+        card = cards.get(record.card_id)
         layout = card.layout if card else None
         is_known = not layout.problem if layout else bool(card and card.health != "unhealthy")
-        instance = mark.instance_on(card) if card else None
+        instance = record.instance_on(card) if card else None
         try:
-            if instance and mark in ended:
-                maker_for(ctx.settings).destroy_instance(mark.card_id, instance.gpu_instance_id)
-            elif instance or not (is_known or mark.boot_id != boot_id()):
+            if instance and record in ended:
+                maker_for(ctx.settings).destroy_instance(record.card_id, instance.gpu_instance_id)
+            elif instance or not (is_known or record.boot_id != boot_id()):
                 continue
-            ctx.marks.remove(mark)
+            ctx.partition_records.remove(record)
         except GpuyardError as error:
-            failures[mark.name] = error
+            failures[record.name] = error
     return failures

@@ -57,7 +57,7 @@ class Yard:
 
     def detect(self) -> Inventory:
         ctx = self._ctx
-        return ctx.cordons.shown_on(ctx.marks.shown_on(lambda: read_host(ctx.settings)))
+        return ctx.cordons.shown_on(ctx.partition_records.shown_on(lambda: read_host(ctx.settings)))
 
     def run(
         self,

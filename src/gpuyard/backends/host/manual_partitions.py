@@ -60,11 +60,15 @@ class Listing(Struct, frozen=True, kw_only=True):
 
 
 def listing(ctx: NodeContext) -> Listing:
-    inventory, bookings, marks = ctx.inventory(), ctx.ledger.read().bookings(), ctx.marks.read()
+    inventory, bookings, records = (
+        ctx.inventory(),
+        ctx.ledger.read().bookings(),
+        ctx.partition_records.read(),
+    )
     cards = inventory.devices
     return Listing(
         simulated=inventory.simulated,
-        partitions=tuple(x for card in cards for x in _listed(inventory, card, marks, bookings)),
+        partitions=tuple(x for card in cards for x in _listed(inventory, card, records, bookings)),
         profiles=tuple(_rooms(Host(inventory), bookings)),
         reasons={card.id: why for card in cards if card.layout and (why := _why_not(card))},
     )
@@ -79,9 +83,9 @@ def _why_not(card: Device) -> str:
 
 
 def _mark_of(
-    card: Device, partition: Device, marks: Sequence[PartitionRecord]
+    card: Device, partition: Device, records: Sequence[PartitionRecord]
 ) -> PartitionRecord | None:
-    return next((x for x in marks if x.instance_on(card) and x.has(partition)), None)
+    return next((x for x in records if x.instance_on(card) and x.has(partition)), None)
 
 
 def _holders(device_id: str, bookings: Sequence[Entry]) -> tuple[str, ...]:
@@ -89,7 +93,10 @@ def _holders(device_id: str, bookings: Sequence[Entry]) -> tuple[str, ...]:
 
 
 def _listed(
-    inventory: Inventory, card: Device, marks: Sequence[PartitionRecord], bookings: Sequence[Entry]
+    inventory: Inventory,
+    card: Device,
+    records: Sequence[PartitionRecord],
+    bookings: Sequence[Entry],
 ) -> Iterator[Listed]:
     instances: dict[int | None, Instance] = {
         x.gpu_instance_id: x for x in (card.layout.instances if card.layout else ())
@@ -101,7 +108,7 @@ def _listed(
     ):
         place = instance.place if instance else None
         is_temporary = any(each and each.is_temporary for each in (device, instance))
-        is_kept = device and _mark_of(card, device, marks)
+        is_kept = device and _mark_of(card, device, records)
         yield Listed(
             id=device.id if device else None,
             label=inventory.label(device) if device else None,
@@ -160,9 +167,11 @@ def create(ctx: NodeContext, gpus: Gpus, profile: str | None) -> list[str]:
     except NoRoom as error:
         raise NoRoom(error.cause, "Try again later.", error.reasons) from None
     try:
-        with ctx.marks.locked():
-            for mark in (each for each in ctx.marks.read() if each.made_for == entry.id):
-                ctx.marks.write(replace(mark, made_for=None))
+        with ctx.partition_records.locked():
+            for record in (
+                each for each in ctx.partition_records.read() if each.made_for == entry.id
+            ):
+                ctx.partition_records.write(replace(record, made_for=None))
     finally:
         ctx.ledger.release(entry.id)
         booking.lifeline.close()
@@ -179,10 +188,10 @@ def resolve_partition(inventory: Inventory, word: str) -> str:
 def delete(ctx: NodeContext, device_id: str) -> None:
     if not may_partition(ctx.settings, ctx.uid):
         raise GpuyardError("deleting a partition takes root, or the driver's mig/config capability")
-    with ctx.marks.locked():
-        cards, marks = ctx.inventory().devices, ctx.marks.read()
-        found = (_mark_of(c, x, marks) for c in cards for x in c.partitions if x.id == device_id)
-        if (mark := next(found, None)) is None:
+    with ctx.partition_records.locked():
+        cards, records = ctx.inventory().devices, ctx.partition_records.read()
+        found = (_mark_of(c, x, records) for c in cards for x in c.partitions if x.id == device_id)
+        if (record := next(found, None)) is None:
             remedy = "Destroy it with what made it, such as `nvidia-smi mig`."
             raise GpuyardError(f"gpuyard did not make {device_id}", remedy)
         with ctx.ledger.transaction() as ledger:
@@ -191,9 +200,9 @@ def delete(ctx: NodeContext, device_id: str) -> None:
                     f"{device_id} is in use by {', '.join(holders)}", "Stop that first."
                 )
             # As if its workload had ended, after which nobody is granted it.
-            ended = ctx.marks.write(replace(mark, made_for=""))
-        error = partitions.clear(ctx, [ended]).get(mark.name)
-        if ended in ctx.marks.read():
-            ctx.marks.write(mark)
+            ended = ctx.partition_records.write(replace(record, made_for=""))
+        error = partitions.clear(ctx, [ended]).get(record.name)
+        if ended in ctx.partition_records.read():
+            ctx.partition_records.write(record)
             why = error.cause if error else "it has just been taken"
             raise GpuyardError(f"cannot destroy {device_id}: {why}")
