@@ -20,8 +20,7 @@
 #include "spec.h"
 
 #define OWN_FAILURE 125
-/* Above the descriptors that shell scripts redirect by number. The script is as in plan.py. */
-#define SCRIPT_FD 99
+/* Above the descriptors that shell scripts redirect by number. */
 #define LOWEST_HELD_FD 100
 #define MASK_BITS 8192
 #define WORD_BITS (8 * sizeof(unsigned long))
@@ -52,8 +51,18 @@ int64_t number_or(const struct spec *spec, const char *key, int64_t missing) {
     return value ? (int64_t)strtoull(value, NULL, 10) : missing;
 }
 
+/* The socket to the starter, once the job's process has arranged its descriptors. */
+static int control = -1;
+
+int clear_of_script(int fd) {
+    int copy = fd == SCRIPT_FD ? dup(fd) : -1;
+    if (copy < 0) return fd;
+    close(fd);
+    return copy;
+}
+
 _Noreturn void fail(const struct spec *spec, const char *step) {
-    dprintf(number_or(spec, "control", -1), "failed %s %d\n", step, errno);
+    dprintf(control < 0 ? number_or(spec, "control", -1) : control, "failed %s %d\n", step, errno);
     _exit(OWN_FAILURE);
 }
 
@@ -100,19 +109,18 @@ static void limit(const struct spec *spec) {
 }
 
 /* The job keeps its booking's descriptors open, so that the booking outlives our processes. */
-static int arrange_descriptors(const struct spec *spec) {
-    int control = number_or(spec, "control", -1), script = number_or(spec, "script", -1);
+static void arrange_descriptors(const struct spec *spec) {
+    control = clear_of_script(number_or(spec, "control", -1));
+    int script = number_or(spec, "script", -1);
     FOR_EACH_VALUE(value, spec, "hold") {
         int fd = atoi(value);
         if (fcntl(fd, F_DUPFD, LOWEST_HELD_FD) >= 0) close(fd);
     }
     fcntl(control, F_SETFD, FD_CLOEXEC);
     if (script >= 0 && script != SCRIPT_FD) {
-        if (control == SCRIPT_FD) errno = EMFILE, fail(spec, "descriptors");
         if (dup2(script, SCRIPT_FD) < 0) fail(spec, "descriptors");
         close(script);
     }
-    return control;
 }
 
 /* The values of `key` as a list that ends in NULL, with `room` for more in front of it. */
@@ -131,7 +139,7 @@ _Noreturn void become_job(const struct spec *spec, const char *pids, void (*has_
     const int shell_words = sizeof through_shell / sizeof *through_shell;
     const char **command = list_of(spec, "word", shell_words);
     environ = (char **)list_of(spec, "env", 0);
-    int control = arrange_descriptors(spec);
+    arrange_descriptors(spec);
     if (chdir(next_value(spec, "working_dir", NULL))) fail(spec, "working_dir");
     if (next_value(spec, "umask", NULL)) umask(number_or(spec, "umask", 0));
     if (next_value(spec, "niceness", NULL)) setpriority(PRIO_PROCESS, 0, number_or(spec, "niceness", 0));

@@ -16,6 +16,8 @@
 #define LEAST_SPARED_BYTES (2 * KEPT_SEGMENTS * RESERVE_BYTES)
 #define MOST_SPARED_BYTES (1024 * MIB)
 
+static char buffer[1 << 16];
+
 static void name_segment(const struct log *log, uint64_t start, char name[static 256]) {
     snprintf(name, 256, start ? "%s.%llu" : "%s", log->name, (unsigned long long)start);
 }
@@ -78,9 +80,22 @@ static uint64_t make_room(struct log *log) {
     return end - size;
 }
 
+/* Others may write to the user's file too, so it is in append mode, which takes no splice. The bytes
+ * leave the pipe only once they are written: a kill in between repeats them, and loses none. */
+static int64_t append(struct log *log) {
+    static int copy[2] = {-1, -1};
+    if (copy[0] < 0) pipe2(copy, O_NONBLOCK);
+    ssize_t copied = tee(log->pipe, copy[1], sizeof buffer, SPLICE_F_NONBLOCK);
+    ssize_t moved = read(copied > 0 ? copy[0] : log->pipe, buffer, sizeof buffer);
+    if (moved <= 0) return 0;
+    write(log->file, buffer, moved);
+    if (copied > 0) read(log->pipe, buffer, moved);
+    return moved;
+}
+
 int64_t log_pump(struct log *log) {
-    static char buffer[1 << 16];
-    uint64_t most_bytes = log->name ? make_room(log) : sizeof buffer;
+    if (!log->name) return append(log);
+    uint64_t most_bytes = make_room(log);
     lseek(log->file, 0, SEEK_END);
     /* A splice leaves each byte in the pipe or in the file, whenever this process is killed. */
     ssize_t moved = splice(log->pipe, NULL, log->file, NULL, most_bytes, SPLICE_F_NONBLOCK);
@@ -89,7 +104,7 @@ int64_t log_pump(struct log *log) {
     moved = read(log->pipe, buffer, most_bytes < sizeof buffer ? most_bytes : sizeof buffer);
     if (moved <= 0) return 0;
     ssize_t written = write(log->file, buffer, moved);
-    if (written < moved && log->name) rotate(log, moved - (written < 0 ? 0 : written));
+    if (written < moved) rotate(log, moved - (written < 0 ? 0 : written));
     return moved;
 }
 

@@ -131,7 +131,7 @@ int main(int count, char **arguments) {
     if (count < 2) return 2;
     set_signal_mask(UINT64_MAX);
     const struct spec spec = read_spec(atoi(arguments[1]));
-    if ((state_fd = number_or(&spec, "state", -1)) < 0) become_job(&spec, "", note_beginning);
+    if ((state_fd = clear_of_script(number_or(&spec, "state", -1))) < 0) become_job(&spec, "", note_beginning);
 
     struct shared *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shared == MAP_FAILED) fail(&spec, "memory");

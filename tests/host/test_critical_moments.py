@@ -11,6 +11,7 @@ _PROGRAM = """
 import os, signal, sys
 from gpuyard.backends.host import launch, lifecycle
 from gpuyard.cli.main import run_command_line
+from gpuyard.executors.process import spawn
 
 client, real = os.getpid(), {function}
 def wrapped(*arguments, **options):
@@ -61,3 +62,52 @@ def test_a_job_that_a_shutdown_has_to_kill_is_cut_short_and_not_lost(cli):
         os.kill(pid, signal.SIGKILL)
         eventually(lambda pid=pid: not is_running(pid))
     assert cli.until("a", "failed")["reason"] == "shutdown"
+
+
+def test_ctrl_c_just_after_a_detached_job_has_begun_leaves_nothing_running_unbooked(cli):
+    # The first read has the job's pid. The second finds nothing, once the job's program runs.
+    interrupt = "print(result[1], flush=True) if result else os.kill(client, signal.SIGINT)"
+    starter = intercepted(cli, "spawn._read_line", after=interrupt)
+    pid = int(starter("run", "-d", "--name", "a", "sleep", "90", status=None).stdout)
+    eventually(lambda: cli.states() == {})
+    assert not is_running(pid)
+
+
+def test_a_stop_that_comes_just_after_the_end_spares_the_next_job_of_that_name(cli):
+    cli("run", "--name", "a", "true")
+    (record,) = cli.in_state("a/status.json")
+    record.with_name("stop").touch()
+    cli("run", "--name", "a", "sleep", "0.3")
+
+
+_WITH_MANY_FILES_OPEN = """
+import json, os, gpuyard
+yard, logs = gpuyard.Yard(), []
+container = gpuyard.Container(script="echo once")
+while os.open("/dev/null", os.O_RDONLY) < 84:
+    pass
+while os.open("/dev/null", os.O_RDONLY) < 97:
+    job = yard.apply(gpuyard.Workload(name=f"job-{len(logs)}", containers=[container]))
+    job.wait(20)
+    logs.append(b"".join(job.logs()).decode())
+print(json.dumps(logs))
+"""
+
+
+def test_an_inline_script_runs_once_whichever_descriptors_its_starter_has_free(cli):
+    assert set(cli.python(_WITH_MANY_FILES_OPEN)) == {"once\n"}
+
+
+_CHANGES_ITS_SESSION = """
+import json, os, gpuyard
+yard = gpuyard.Yard()
+with yard.reserve(gpuyard.Gpus(count="all")):
+    os.nice(1)
+    job = yard.run(["true"])
+job.wait(20)
+print(json.dumps(job.status().state))
+"""
+
+
+def test_a_program_whose_session_has_changed_still_gets_its_queued_job_started(cli):
+    assert cli.python(_CHANGES_ITS_SESSION) == "succeeded"

@@ -2,10 +2,11 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.cli import eventually
+from tests.support.cli import eventually, parents_of
 
 
 def output_of(cli, script, *flags):
@@ -93,3 +94,51 @@ def test_a_detached_shell_with_nowhere_to_read_its_script_is_refused(cli, comman
     with open(os.devnull) as nothing:
         assert "-i" in cli("run", "-d", "--", *command, stdin=nothing, status=2).stderr
     assert cli.json("ps", "--all") == []
+
+
+@pytest.mark.parametrize("options", [[], ["-"], ["-u"], ["-u", "-", "argument"]])
+def test_a_detached_python_with_nowhere_to_read_its_script_is_refused(cli, options):
+    assert "-i" in cli("run", "-d", "--", sys.executable, *options, input="", status=2).stderr
+
+
+def test_jobs_that_share_an_output_file_overwrite_nothing(cli, tmp_path):
+    script = "until [ -e go ]; do sleep 0.01; done; for n in $(seq 50000); do echo $0; done"
+    for name in "ab":
+        cli("run", "-d", "--name", name, "--output", "all.log", "--", "sh", "-c", script, name)
+    # A seek before each write would lose a line only now and then.
+    parent, _ = parents_of(cli.json("get", "a")["pid"])
+    (fd,) = (fd for fd in Path(f"/proc/{parent}/fd").iterdir() if fd.resolve().name == "all.log")
+    assert int(Path(f"/proc/{parent}/fdinfo/{fd.name}").read_text().split()[3], 8) & os.O_APPEND
+    (tmp_path / "go").touch()
+    cli("wait", "a", "b")
+    written = (tmp_path / "all.log").read_text()
+    assert (written.count("a\n"), written.count("b\n")) == (50000, 50000)
+
+
+@pytest.mark.parametrize("path", ["pipe", "plain/train.log", ""])
+def test_an_output_file_that_a_detached_job_could_not_append_to_is_refused(cli, tmp_path, path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "plain").touch()
+    assert "--output" in cli("run", "-d", "--output", path, "--", "true", status=2).stderr
+
+
+def test_an_apply_that_starts_nothing_keeps_the_earlier_logs(cli, tmp_path):
+    def apply(fields, *flags, status=0):
+        (tmp_path / "job.yaml").write_text(
+            f"name: job\ncontainers:\n- {{gpus: {{count: 1}}, {fields}}}\n"
+        )
+        cli("apply", "-d", "-f", "job.yaml", *flags, status=status)
+
+    apply("command: [echo, first]")
+    cli("wait", "job")
+    cli.hold("all", "--gpus", "all")
+    apply("command: [echo, second]", "--no-wait", status=75)
+    assert cli("logs", "job").stdout == "first\n"
+    cli.finish("all")
+    too_many_files = "command: [echo, third], ulimits: {nofile: '4000000000'}"
+    apply(too_many_files, status=1)
+    apply("command: [echo, fourth]")
+    assert cli("logs", "job", "--previous").stdout == "first\n"
+    apply(too_many_files, status=1)
+    cli("rm", "job")
+    assert cli.in_state("job/output*") == []

@@ -30,3 +30,14 @@ def test_always_goes_on_until_it_is_stopped(cli):
 
 def test_a_job_in_the_foreground_cannot_restart(cli):
     assert "--detach" in cli("run", "--restart", "always", "true", status=2).stderr
+
+
+def test_a_job_that_is_stopped_between_attempts_shows_the_last_ones_log(cli, tmp_path):
+    (tmp_path / "folder").mkdir()
+    # Without its folder, the second attempt never begins.
+    script = "echo the cause; rmdir ../folder; exit 1"
+    cli("run", "-d", "--name", "job", "--restart", "always", "-w", "folder", "sh", "-c", script)
+    eventually(lambda: cli.json("get", "job")["reason"] == "postponed")
+    assert cli("logs", "job").stdout == "the cause\n"
+    cli("stop", "job")
+    assert cli("logs", "job").stdout == "the cause\n"

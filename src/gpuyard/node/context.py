@@ -53,12 +53,12 @@ class NodeContext:
         return UserFolder(self.folder)
 
     @cached_property
-    def _session_key(self) -> str:
+    def session_key(self) -> str:
         return session.key(self.settings.sysroot, self.settings.vendors, self.settings.mirror)
 
     def helper_lifeline(self, role: str) -> str:
         """Name the lifeline of this user's keeper or supervisor, in this session."""
-        return f"{role}-{self.uid}-{self._session_key}"
+        return f"{role}-{self.uid}-{self.session_key}"
 
     def executor(self, name: str) -> "Executor":
         return executors.load(name, self.settings, self.engine_variables)

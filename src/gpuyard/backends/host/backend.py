@@ -122,8 +122,10 @@ class _HostSubmission(Submission):
             return _start(ctx, prepared, report, no_wait=no_wait)
         from gpuyard.backends.host.replace import making_way
 
-        if change == "replace":
+        # Before the namesake is removed, even one that has ended.
+        if JobFiles(ctx, self.name).exists():
             self._refuse_if_it_must_wait()
+        if change == "replace":
             report.replacing(self.name)
 
         def start_again(old: Prepared) -> None:
@@ -176,7 +178,7 @@ def _submit(job: LockedJob, prepared: Prepared, *, no_wait: bool) -> Refusal | N
     except BaseException:
         for lifeline in taken:
             lifeline.close()
-        lifecycle.remove(ctx, job.files, None)
+        lifecycle.cancel(job)
         raise
     for booking in result.bookings:
         job.record, job.lifeline = replace(job.record, entry=booking.entry), booking.lifeline
@@ -214,7 +216,7 @@ def _run_in_foreground(
         lifecycle.finish(job, ENDED_WHILE_WAITING)
         raise
     except BaseException:
-        lifecycle.remove(ctx, job.files, None)
+        lifecycle.cancel(job)
         raise
     job.record, job.lifeline = replace(job.record, entry=booking.entry), booking.lifeline
     plan = launch.prepared(job, spec, booking.inventory, was_queued=False)

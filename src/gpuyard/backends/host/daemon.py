@@ -89,7 +89,7 @@ def spawn(ctx: NodeContext, role: Role, lifeline_fd: int | None) -> None:
     env.pop(WORKLOAD_VARIABLE, None)
     # As a file, so that it arrives whole even if we exit at once.
     with open(os.memfd_create("helper"), "r+b", buffering=0) as stdin:
-        stdin.write(to_json([ctx.settings, lifeline_fd]))
+        stdin.write(to_json([ctx.settings, lifeline_fd, ctx.session_key]))
         stdin.seek(0)
         starter = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, role],
@@ -159,11 +159,14 @@ def _main(role: Role) -> None:
     from gpuyard.system import libc
 
     libc.set_process_name(f"yard-{role}")
-    settings, lifeline_fd = json.load(sys.stdin)
+    settings, lifeline_fd, session_key = json.load(sys.stdin)
     ctx = NodeContext(msgspec.convert(settings, Settings), may_fork=True)
     if lifeline_fd is None:
         ensure(ctx, role)
     else:
+        # It answers for the lifeline's session, even if its starter's has changed since, as it
+        # does with an upgrade. Under another name it would find no waiter of its own, and end.
+        ctx.session_key = session_key
         os.set_inheritable(lifeline_fd, False)
         start(ctx, role, Lifeline(lifeline_fd))
 

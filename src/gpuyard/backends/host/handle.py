@@ -85,8 +85,10 @@ class HostHandle(WorkloadHandle):
 
     def remove(self, *, force: bool, grace_seconds: float | None) -> None:
         try:
-            self._files.load()
-        except StateError:  # Removing it is the remedy.
+            is_damaged = self._files.load() is None and self._files.exists()
+        except StateError:
+            is_damaged = True
+        if is_damaged:  # Removing it is the remedy, also for the logs that a failed `apply` left.
             return stop.remove_damaged(self._ctx, self._files)
         job = self._job()
         if force and grace_seconds is not None:

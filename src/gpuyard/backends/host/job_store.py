@@ -112,6 +112,7 @@ class JobFiles(JobFolder):
     def activate(self, spec: JobSpec | None, *, keeps_spec: bool, stdin: bytes | None) -> None:
         """Put the job in the index of active ones, and store what it was submitted with."""
         with state_errors(self.shown_path):
+            self.drop(STOP)  # It may have come just after the end of an earlier job of this name.
             os.close(os.open(self._marker, os.O_CREAT | os.O_WRONLY, 0o600))
             if spec:
                 self.write(_DESCRIPTION, to_json(spec.workload.described()))

@@ -64,11 +64,13 @@ class Keeper:
                         lifecycle.mark_watched(job)
                     return self._finish(self._task.stop(end, self._grace_seconds))
             except EngineError as error:
-                seen = Observation("unhealthy", f"{error.cause}; its devices stay booked")
+                # What has come due cannot be done now, so it must not shorten the wait.
+                self._publish(Observation("unhealthy", f"{error.cause}; its devices stay booked"))
+                self._task.wait(_UNSETTLED_SECONDS)
+                continue
             self._publish(seen)
             seconds = _SETTLED_SECONDS if seen.state == "running" else _UNSETTLED_SECONDS
-            due_seconds = self._monitor.seconds_until_due, job.record.seconds_left
-            self._task.wait(min(seconds, *(each for each in due_seconds if each or not end)))
+            self._task.wait(min(seconds, self._monitor.seconds_until_due, job.record.seconds_left))
 
     def finish_if_ended(self) -> bool:
         """End a job of which nothing runs any more, without watching it. False if it has not."""

@@ -124,7 +124,7 @@ def _undo(job: LockedJob, error: BaseException, *, was_queued: bool) -> None:
             exit_code = getattr(error, "exit_code", 125)
             lifecycle.finish(job, Observation("failed", why, exit_code, reason="cannot_start"))
         else:
-            lifecycle.remove(job.ctx, job.files, job.record)
+            lifecycle.cancel(job)
         if not isinstance(error, Hindered):
             garbage.collect(job.ctx)
     job.let_go()

@@ -317,6 +317,15 @@ def enqueue(job: LockedJob) -> None:
         ledger.put(job.record.entry)
 
 
+def cancel(job: LockedJob) -> None:
+    """Take back a submission that has failed. The logs that it took over stay for the next."""
+    for name, (attempt, _) in log_files.files_in(job.files).items():
+        if attempt == job.record.attempt:
+            job.files.drop(name)
+    booked = job.record if job.record.entry.grants is not None else None
+    remove(job.ctx, job.files, booked, keeps_logs=True)
+
+
 def remove(
     ctx: NodeContext, files: JobFiles, record: Record | None, *, keeps_logs: bool = False
 ) -> None:

@@ -89,6 +89,8 @@ def _withdraw(ctx: NodeContext, files: JobFiles, first: Record) -> bool:
         end = replace(STOPPED, exit_code=record.exit_code)
         if record.started_at is None:
             end = replace(end, message=f"{end.message} before it started")
+        else:  # The attempt that it waited for never comes, so the one before is its last.
+            record = replace(record, attempt=record.attempt - 1)
         supervisor = ctx.ledger.read().entries.get(record.entry.id, record.entry).holder.lifeline
         lifecycle.finish(LockedJob(ctx, files, record), end)
         ctx.ledger.lifelines.wake(supervisor)
@@ -115,9 +117,12 @@ def remove(job: HostJobView, *, may_abandon: bool, keeps_logs: bool = False) -> 
 
 
 def remove_damaged(ctx: NodeContext, files: JobFiles) -> None:
-    """Delete a job whose record cannot be read."""
+    """Delete a job whose record is missing or cannot be read."""
     with files.locked(_LOCK_WAIT_SECONDS) as is_ours:
-        if is_ours:
+        record = None
+        with suppress(StateError):
+            record = files.load()  # A submitter may have stored one while we waited.
+        if is_ours and record is None:
             lifecycle.remove(ctx, files, None)
         elif files.exists():
             raise StateError(f"{files.name} is still in use", "Stop it first.")

@@ -138,7 +138,7 @@ def _log(job: JobView, query: "LogQuery") -> Iterator[bytes]:
         return
     # Between two attempts, the last one's output is what its owner is after.
     attempt = seen.attempt
-    if seen.reason in ("restarting", "crash_loop"):
+    if seen.reason in ("restarting", "crash_loop") or (seen.state == "queued" and seen.was_ready):
         attempt -= 1
 
     def may_grow() -> bool:

@@ -120,7 +120,7 @@ def _start(plan: ProcessPlan, launch: Launch, mask: Iterable[int]) -> Observatio
             os.set_inheritable(fd, True)
         actions = []
         if plan.output.path:
-            output = open_output(plan, os.O_APPEND)
+            output = open_output(plan)
             actions = [(os.POSIX_SPAWN_DUP2, output, fd) for fd in (1, 2)]
         os.posix_spawn(command[0], command, env, file_actions=actions)
         for fd in fds:

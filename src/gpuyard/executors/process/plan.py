@@ -27,7 +27,7 @@ _HONOURED = (
     *("host_network", "host_ipc", "share_pid", "time_limit", "restart"),
     *("command", "args", "script", "working_dir", "env", "pass_env", "gpus", "ulimits"),
 )
-# An inline script is an open file in memory. As in native/parent/job.c.
+# An inline script is an open file in memory. As in native/parent/spec.h.
 SCRIPT_FD = 99
 _SHOWN_FIELDS = (
     *("command", "working_dir", "env", "unset", "cpus", "memory_nodes", "nics", "script"),
@@ -104,11 +104,19 @@ def check(spec: JobSpec, streams: Streams) -> None:
             f"{quote(planned.command[0])} reads its script from stdin, and a detached job has none",
             "Name a script, or pipe one in and add -i.",
         )
-    if path := planned.output.path:
-        existing = path if os.path.exists(path) else os.path.dirname(path)
-        if os.path.isdir(path) or not os.access(existing, os.W_OK):
-            remedy = "Name a file in a folder that exists and that you may write to."
-            raise InvalidField("output", f"{quote(path)} cannot be written", remedy)
+    if planned.output.path is not None:
+        _check_output(planned.output.path, is_detached=streams.detached)
+
+
+def _check_output(path: str, *, is_detached: bool) -> None:
+    existing = path if os.path.exists(path) else os.path.join(os.path.dirname(path), "")
+    if os.path.isdir(path) or not os.access(existing, os.W_OK):
+        remedy = "Name a file in a folder that exists and that you may write to."
+        raise InvalidField("output", f"{quote(path)} cannot be written", remedy)
+    # The job's parent must never wait for a reader, since it also stores the exit status.
+    if is_detached and existing == path != os.devnull and not os.path.isfile(path):
+        remedy = "Name a file, or pipe `gpuyard logs --follow`."
+        raise InvalidField("output", f"{quote(path)} is a pipe or a device", remedy)
 
 
 def _refuse_unsupported(workload: Workload, streams: Streams) -> None:

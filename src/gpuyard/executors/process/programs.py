@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from gpuyard.model.errors import CannotStart, quote
 
@@ -84,7 +84,8 @@ def reads_stdin(command: Sequence[str]) -> bool:
     """Whether the command is an interpreter that takes its script from stdin."""
     name, arguments = os.path.basename(command[0]), command[1:]
     if re.fullmatch(r"python[0-9.]*", name):
-        return not arguments or arguments[0] == "-"
+        rest = dropwhile(lambda word: re.fullmatch(r"-[bBdEIOPqsSuv]+", word), arguments)
+        return next(rest, "-") == "-"
     options = list(takewhile(lambda word: re.fullmatch(r"-[a-zA-Z]+|--login", word), arguments))
     letters = "".join(word for word in options if word != "--login")
     return name in _SHELLS and "c" not in letters and ("s" in letters or options == list(arguments))

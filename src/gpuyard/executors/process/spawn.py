@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from gpuyard.access.shares import NATIVE_FOLDER
+from gpuyard.executors.interface import MayHaveStarted
 from gpuyard.executors.process import programs
 from gpuyard.executors.process.plan import ProcessPlan
 from gpuyard.model.errors import CannotStart, GpuyardError, StartHindered, quote
@@ -54,21 +55,24 @@ def spawn(
             commit([ProcessId.of(int(pid)) for pid in answer[1:]])
             try:
                 os.write(control, b"!")
+                if not (answer := _read_line(control)):
+                    return
             except OSError:
                 return  # It was killed just now, which its keeper will find.
-            if not (answer := _read_line(control)):
-                return
+            except BaseException as interruption:
+                raise MayHaveStarted from interruption
     if not answer:
         raise StartHindered(f"{quote(plan.command[0])} was killed before it could start")
     number = int(answer[2])
     _fail(plan, answer[1], OSError(number, os.strerror(number)))
 
 
-def open_output(plan: ProcessPlan, flags: int) -> int:
+def open_output(plan: ProcessPlan, flags: int = 0) -> int:
     """Open the user's own file for the job's output. What it holds already is kept."""
     path = plan.output.path or ""
+    flags |= os.O_WRONLY | os.O_CREAT | os.O_APPEND
     try:
-        return os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666 & ~plan.caller.umask)
+        return os.open(path, flags, 0o666 & ~plan.caller.umask)
     except OSError as error:
         raise StartHindered(f"cannot write to {quote(path)}: {error.strerror}") from None
 
