@@ -88,7 +88,8 @@ static int64_t append(struct log *log) {
     ssize_t copied = tee(log->pipe, copy[1], sizeof buffer, SPLICE_F_NONBLOCK);
     ssize_t moved = read(copied > 0 ? copy[0] : log->pipe, buffer, sizeof buffer);
     if (moved <= 0) return 0;
-    write(log->file, buffer, moved);
+    ssize_t written = write(log->file, buffer, moved);
+    log->position->unwritten_bytes += moved - (written < 0 ? 0 : written);
     if (copied > 0) read(log->pipe, buffer, moved);
     return moved;
 }

@@ -13,6 +13,8 @@
 struct log_position {
     /* Of the newest segments, the newest first. 0 is the first file, or none. */
     uint64_t starts[KEPT_SEGMENTS];
+    /* What a file of the user's did not take, as on a full disk. */
+    uint64_t unwritten_bytes;
 };
 
 struct log {

@@ -32,7 +32,7 @@ struct state {
     int64_t has_begun, has_ended, wait_status, ended_at_ns, ended_boot_ns;
     /* When the standby and the parent last got SIGTERM. Only a shutdown sends it to both. */
     int64_t terminated_boot_ns[2];
-    int64_t is_finished;
+    int64_t is_finished, unwritten_bytes;
 };
 
 struct shared {
@@ -100,6 +100,7 @@ static _Noreturn void serve(int signals, struct log *log, pid_t *job) {
         if (has_news) wake_keeper();
     }
     log_flush(log);
+    STORE(unwritten_bytes, log->position->unwritten_bytes);
     STORE(is_finished, 1);
     wake_keeper();
     fdatasync(state_fd);

@@ -10,7 +10,7 @@ from tests.host.test_rules import write_rules
 SAMPLES = Path(__file__).parent
 
 
-def test_v2_snapshot():
+def test_version_2_snapshot():
     (card,) = gpuyard.detect(simulate=SAMPLES / "v2/snapshot.json").devices
     assert (card.bookable_bytes >> 20, card.compute_mode) == (81080, "exclusive_process")
     facts = [(each.also_draws, each.utilization_percent) for each in card.reading.processes]

@@ -68,14 +68,14 @@ def rebooted_v2(bare_cli):
     return bare_cli
 
 
-def test_v1_ledger_and_records(rebooted):
+def test_version_1_ledger_and_records(rebooted):
     assert rebooted("logs", "-f", "queued").stdout == f"hello\n{19968 << 20}\n"
     assert rebooted("logs", "ended").stdout == "goodbye\n"
     found = {s["name"]: (s["state"], s["exit_code"]) for s in rebooted.json("ps", "--all")}
     assert found == {"ended": ("failed", 3), "holder": ("failed", None), "queued": ("succeeded", 0)}
 
 
-def test_v2_record_keeps_its_reason_and_a_log_for_each_attempt(rebooted_v2):
+def test_version_2_record_keeps_its_reason_and_a_log_for_each_attempt(rebooted_v2):
     status = rebooted_v2.json("get", "twice")
     assert (status["state"], status["reason"], status["exit_code"]) == ("failed", "error", 3)
     assert (status["attempt"], status["restarts"]) == (2, 1)
@@ -83,7 +83,7 @@ def test_v2_record_keeps_its_reason_and_a_log_for_each_attempt(rebooted_v2):
     assert rebooted_v2("logs", "twice", "--previous").stdout == "try\n"
 
 
-def test_v2_log_in_parts_says_what_was_dropped(rebooted_v2):
+def test_version_2_log_in_parts_says_what_was_dropped(rebooted_v2):
     printed = "".join(f"{number}\n" for number in range(1, 2001))
     start, note, rest = re.split(r"\n?\[gpuyard: (.*)\]\n", rebooted_v2("logs", "long").stdout)
     assert (start, rest) == (printed[:257], printed[8224:])
@@ -91,7 +91,7 @@ def test_v2_log_in_parts_says_what_was_dropped(rebooted_v2):
     assert rebooted_v2("logs", "--tail", "2", "long").stdout == "1999\n2000\n"
 
 
-def test_v2_exit_file_gives_the_status_that_no_keeper_saw(rebooted_v2):
+def test_version_2_exit_file_gives_the_status_that_no_keeper_saw(rebooted_v2):
     status = rebooted_v2.json("get", "unseen")
     assert (status["state"], status["reason"], status["exit_code"]) == ("failed", "error", 7)
     started_at, ended_at = (datetime.fromisoformat(status[f"{x}_at"]) for x in ("started", "ended"))
@@ -99,7 +99,7 @@ def test_v2_exit_file_gives_the_status_that_no_keeper_saw(rebooted_v2):
     assert rebooted_v2("logs", "unseen").stdout == "began\ndone\n"
 
 
-def test_v2_job_that_a_shutdown_cut_short_restarts_from_its_spec_and_stdin(rebooted_v2):
+def test_version_2_job_that_a_shutdown_cut_short_restarts_from_its_spec_and_stdin(rebooted_v2):
     """It had exited with 0, so only the exit file's times of SIGTERM say that it is not done."""
     rebooted_v2("wait", "resumed")
     status = rebooted_v2.json("get", "resumed")
@@ -107,7 +107,7 @@ def test_v2_job_that_a_shutdown_cut_short_restarts_from_its_spec_and_stdin(reboo
     assert rebooted_v2("logs", "resumed").stdout == f"from stdin\n{9728 << 20}\n"
 
 
-def test_v1_workload_file_is_still_the_workload_that_was_applied(rebooted):
+def test_version_1_workload_file_is_still_the_workload_that_was_applied(rebooted):
     """Otherwise applying it after an upgrade would replace the running job."""
     stored = (V1 / "workloads/queued/status.json").read_text()
     rebooted("wait", "queued")
@@ -116,13 +116,13 @@ def test_v1_workload_file_is_still_the_workload_that_was_applied(rebooted):
     assert json.loads(applied.read_text())["digest"] == json.loads(stored)["digest"]
 
 
-def test_v1_snapshot():
+def test_version_1_snapshot():
     (card,) = gpuyard.detect(simulate=V1 / "snapshot.json").devices
     assert (card.name, card.memory_bytes) == ("NVIDIA A100 80GB PCIe", 80 << 30)
     assert [each.profile for each in card.partitions] == ["3g.40gb", "2g.20gb", *["1g.10gb"] * 2]
 
 
-def test_v1_mark_of_an_instance_whose_workload_is_gone(driver, tmp_path):
+def test_version_1_record_of_an_instance_whose_workload_is_gone(driver, tmp_path):
     card = MigCard(driver)
     card.replace_instances(("3g.40gb", 4, 3))
     (path := tmp_path / "state/ledger/partitions/stored").parent.mkdir(parents=True)
@@ -132,7 +132,7 @@ def test_v1_mark_of_an_instance_whose_workload_is_gone(driver, tmp_path):
     assert card.instances() == []
 
 
-def test_v1_containers_whose_engine_is_down(cli, tmp_path):
+def test_version_1_containers_whose_engine_is_down(cli, tmp_path):
     cli("ps")
     (own,) = tmp_path.glob("state/simulated/*/users/*")
     shutil.copytree(V1 / "containers", own / "workloads/team@stored")
@@ -149,7 +149,7 @@ def test_v1_containers_whose_engine_is_down(cli, tmp_path):
     assert len(list(own.glob("debris/*"))) == 1
 
 
-def test_v1_limits_are_read_by_the_limiter_and_by_resize(rig):
+def test_version_1_limits_are_read_by_the_limiter_and_by_resize(rig):
     rig.cli.hold("w", "--device", "nvidia:2", "--gpu-memory", "1Gi")
     (path := rig.share_folder() / "limits/limits").unlink()
     shutil.copy(V1 / "limits", path)
@@ -160,7 +160,7 @@ def test_v1_limits_are_read_by_the_limiter_and_by_resize(rig):
     assert path.read_text().startswith("gpuyard-limits 1\n")
 
 
-def test_v1_usage_and_activity_are_read_and_left_as_they_are(tmp_path, monkeypatch):
+def test_version_1_usage_and_activity_are_read_and_left_as_they_are(tmp_path, monkeypatch):
     """They belong to a running workload, whose own copy of the limiter knows no later version."""
     path = shutil.copy(V1 / "usage", tmp_path)
     with open(path, "r+b") as living:
@@ -173,7 +173,7 @@ def test_v1_usage_and_activity_are_read_and_left_as_they_are(tmp_path, monkeypat
     assert counters.compute_percent(str(V1 / "activity")) == 87.1
 
 
-def test_v2_limits_and_usage(rig):
+def test_version_2_limits_and_usage(rig):
     rig.cli.hold("w", *rig.flags("hip"))
     (path := rig.share_folder() / "limits/limits").unlink()
     shutil.copy(V2 / "limits", path)
@@ -184,7 +184,7 @@ def test_v2_limits_and_usage(rig):
     assert (found.peak_bytes >> 20, found.refusals, found.wanted_bytes >> 20) == (928, 1, 5024)
 
 
-def test_v1_annotations_and_cluster_configuration():
+def test_version_1_annotations_and_cluster_configuration():
     stored = json.loads((V1 / "annotations.json").read_text())
     given, cluster = {key: json.dumps(value) for key, value in stored.items()}, Scheduling()
     cluster.node("n", given=given)
@@ -198,7 +198,7 @@ def test_v1_annotations_and_cluster_configuration():
     assert config.choosing("nvidia").strict
 
 
-def test_v1_timings(rebooted, tmp_path):
+def test_version_1_timings(rebooted, tmp_path):
     shutil.copy(V1 / "timings-1", tmp_path / "state/simulated/a100-mig/ledger")
     found = Scrape(rebooted("metrics", "--once").stdout)
     waits = found.by("le", "queue_wait_seconds_bucket")

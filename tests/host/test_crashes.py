@@ -45,6 +45,22 @@ def test_killing_one_helper_loses_no_exit_status_and_no_output(cli, tmp_path, vi
     assert cli("logs", "job").stdout.split() == ["first", *map(str, range(1, 50001))]
 
 
+def test_a_keeper_that_is_killed_in_a_grace_period_does_not_turn_a_stop_into_success(cli):
+    script = f"trap 'touch asked' TERM; touch ready; {UNTIL_FILE[2]}"
+    cli("run", "-d", "--name", "job", "--grace", 600, "--", "sh", "-c", script, "go")
+    eventually((cli.folder / "ready").exists)
+    stopper = cli.start("stop", "job")
+    eventually((cli.folder / "asked").exists)
+    stopper.kill()
+    (keeper,) = cli.helpers("yard-keeper")
+    os.kill(keeper, signal.SIGSTOP)
+    (cli.folder / "go").touch()
+    eventually(lambda: not cli.helpers("yard-parent"))
+    kill(keeper)
+    cli("wait", "job", status=None)
+    assert cli.json("get", "job")["reason"] == "requested"
+
+
 def test_a_hundred_jobs_at_once_on_two_idle_cards(yard, cli, tmp_path):
     gpus = Gpus(memory="20%", devices=[0, 1])
     script = f'echo "$1" >> started; {UNTIL_FILE[2]}'

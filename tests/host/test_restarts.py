@@ -1,6 +1,6 @@
 """`--restart` for local jobs."""
 
-from tests.support.cli import eventually
+from tests.support.cli import UNTIL_FILE, eventually
 
 COUNTS = 'echo "attempt $GPUYARD_ATTEMPT"; exit $0'
 
@@ -26,6 +26,14 @@ def test_always_goes_on_until_it_is_stopped(cli):
     cli("stop", "job")
     assert cli.states("--all") == {"job": "stopped"}
     eventually(lambda: not cli.helpers("yard-supervisor") and not cli.helpers("yard-keeper"))
+
+
+def test_it_restarts_with_no_command_though_its_keeper_is_killed(cli, tmp_path):
+    script = f"touch attempt-$GPUYARD_ATTEMPT; {UNTIL_FILE[2]}; rm go"
+    cli("run", "-d", "--restart", "always", "sh", "-c", script, "go")
+    cli.kill_keeper()
+    (tmp_path / "go").touch()
+    eventually((tmp_path / "attempt-2").exists)
 
 
 def test_a_job_in_the_foreground_cannot_restart(cli):

@@ -1,6 +1,7 @@
 """Full disks and damaged files."""
 
 import os
+import re
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
@@ -139,6 +140,17 @@ def test_output_that_a_full_disk_cannot_take_is_counted_and_stalls_no_job(cli, s
     (cli.folder / "go").touch()
     cli("wait", "job", status=6)
     assert cli("logs", "job").stdout == "[gpuyard: 3 MiB of output were dropped here]\n"
+
+
+def test_what_the_users_own_file_cannot_take_is_in_the_status(cli, small_disk):
+    cli("run", "-d", "--name", "job", "--output", small_disk / "out", "head", "-c9M", "/dev/zero")
+    cli("wait", "job")
+    written_mib = (small_disk / "out").stat().st_size / 2**20
+    (small_disk / "out").unlink()
+    size = re.fullmatch(
+        r"its output file did not take (.*) MiB of its output", cli.json("get", "job")["message"]
+    )
+    assert float(size[1]) == round(9 - written_mib, 1)
 
 
 def test_a_log_cannot_fill_the_ledgers_disk(cli, small_disk):

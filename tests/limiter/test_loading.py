@@ -37,7 +37,7 @@ def static_program():
 
 
 @both_apis
-def test_l5_it_needs_only_public_symbols_of_glibc_2_17(api):
+def test_it_needs_only_public_symbols_of_glibc_2_17(api):
     data = (NATIVE / f"libgpuyard-{api}.so").read_bytes()
     versions = set(re.findall(rb"GLIBC_([\w.]+)", data))
     assert max(tuple(map(int, each.split(b"."))) for each in versions) == (2, 17)
@@ -267,7 +267,7 @@ def test_a_program_that_cannot_load_it_runs_and_says_so_unless_it_is_required(cl
     assert list(cli.states("--all")) == ["all"]
 
 
-def test_l5_an_installation_without_a_readable_library(cli, tmp_path):
+def test_an_installation_without_a_readable_library(cli, tmp_path):
     shutil.copytree(NATIVE.parent, "gpuyard", ignore=shutil.ignore_patterns("*.so"))
     broken = Cli(tmp_path, cli.env, [sys.executable, "-m", "gpuyard"])
     assert "no readable limiter" in isolation_of(broken, "true")[1]

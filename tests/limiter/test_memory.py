@@ -24,7 +24,7 @@ both_apis = pytest.mark.parametrize("api", ["cuda", "hip"])
 
 
 @both_apis
-def test_l1_every_kind_of_allocation_is_refused_past_the_limit_and_given_back(rig, api):
+def test_every_kind_of_allocation_is_refused_past_the_limit_and_given_back(rig, api):
     lines = rig.lines(" ".join(f"fill {kind} 256 info free info" for kind in KINDS), api=api)
     found = {kind: lines[4 * at : 4 * at + 4] for at, kind in enumerate(KINDS)}
     assert found == {kind: [*FULL, "freed", EMPTY] for kind in KINDS}
@@ -32,7 +32,7 @@ def test_l1_every_kind_of_allocation_is_refused_past_the_limit_and_given_back(ri
 
 
 @both_apis
-def test_l1_the_kinds_draw_on_one_budget(rig, api):
+def test_the_kinds_draw_on_one_budget(rig, api):
     takes = "take async 256 take vmm 256 take graph 256 take pool 160 take array 128 take plain 128"
     assert rig.lines(takes, api=api) == ["1 0"] * 4 + ["0 2"] * 2
 
@@ -47,7 +47,7 @@ def test_every_way_of_finding_the_driver(rig, api, route):
     assert lines == [*FULL, "freed", *FULL]
 
 
-def test_l1_a_pointer_that_is_not_ours_and_a_bad_request_get_the_drivers_answer(rig):
+def test_a_pointer_that_is_not_ours_and_a_bad_request_get_the_drivers_answer(rig):
     rig.python("""
 assert cu.cuMemFree(12345)[0] == cu.CUresult.CUDA_ERROR_INVALID_VALUE
 assert cu.cuMemAlloc(0)[0] == cu.CUresult.CUDA_ERROR_INVALID_VALUE
@@ -73,7 +73,7 @@ assert refused(cu.cuMemAllocPitch, 100, 700 << 9, 16) and free_mib() == 660
     assert rig.device().used_mib == 300 + CONTEXT_MIB
 
 
-def test_l2_vmm_memory_is_charged_to_the_device_in_the_request(rig):
+def test_vmm_memory_is_charged_to_the_device_in_the_request(rig):
     code = """
 import threading
 def without_context():
@@ -431,7 +431,7 @@ def test_sixteen_processes_racing_for_the_last_bytes_never_pass_the_limit(rig, a
 
 
 @both_apis
-def test_l4_processes_killed_or_stopped_in_the_middle_of_a_charge_block_nobody(rig, api):
+def test_processes_killed_or_stopped_in_the_middle_of_a_charge_block_nobody(rig, api):
     lease, workers, options = start_many(rig, 8, "info pause churn 2 600", api, "1Gi")
     with lease:
         for worker in workers:

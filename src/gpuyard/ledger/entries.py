@@ -60,12 +60,19 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # By device id: memory of unseen outside programs when it was booked.
     unseen_bytes: dict[str, int] = {}
     time_limit_seconds: float | None = None
+    # It goes back to the queue when it ends, by a restart policy that its keeper applies.
+    may_restart: bool = False
     # What its grants count as in GPU-hours.
     weight: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
     @property
     def gpus(self) -> float:
         return len({x.card_id for x in self.grants or ()}) if self.weight is None else self.weight
+
+    @property
+    def needs_keeper(self) -> bool:
+        """Whether something is due for it that cannot wait for its owner's next command."""
+        return bool(self.time_limit_seconds) or self.may_restart
 
     @property
     def title(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from gpuyard.backends.host import keeper, launch, lifecycle, records, stop
+from gpuyard.backends.host import daemon, keeper, launch, lifecycle, records, stop
 from gpuyard.backends.host.job_view import HostJobView
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.executors.interface import Handle, JobSpec, Launch, Task
@@ -33,7 +33,11 @@ class HostForeground(HostJobView):
         if job.record.state == "queued":  # It was started by a keeper that has been killed.
             job.record = job.files.load() or job.record
             lifecycle.rebook(job, handle)
-        return keeper.Keeper(job, task).run()
+        try:
+            return keeper.Keeper(job, task).run()
+        except Exception as error:
+            daemon.log(self.ctx, f"{self.folder.name} could not be watched", error)
+            raise
 
     def hand_over(self) -> None:
         launch.hand_over(self._job)

@@ -139,6 +139,10 @@ class JobFiles(JobFolder):
                 f.truncate()
             os.rename(f"{self.path}/{_SPARE}", f"{self.path}/{_STATUS}")
 
+    def sync_record(self) -> None:
+        with suppress(OSError), open(f"{self.path}/{_STATUS}", "rb") as file:
+            os.fsync(file.fileno())
+
     def deactivate(self) -> None:
         """Drop an ended job from the index, and the environment that was stored for it."""
         for name in (_SPEC, STDIN, STOP, WATCHED):

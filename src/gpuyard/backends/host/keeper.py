@@ -34,6 +34,8 @@ _SETTLED_SECONDS, _UNSETTLED_SECONDS = 5, 1
 _RETRY_SECONDS, _IDLE_SECONDS = 5, 30
 # For how long the containers of an abandoned job are removed if their engine comes back.
 _LINGER_SECONDS = 86400
+# The ends that are the keeper's doing, and not the job's own.
+_DECIDED = (*EVICTIONS, STOPPED.reason)
 _ABANDONED = Observation("failed", "given up while its engine was down", reason="lost")
 _RELEASED = Observation("failed", "it had ended, and its devices were released", reason="lost")
 
@@ -60,6 +62,8 @@ class Keeper:
                 seen = end or self._step()
                 if seen.ended:
                     end = seen
+                    if end.reason in _DECIDED:
+                        lifecycle.begin_ending(job, end)
                     if self._task.is_running():
                         lifecycle.mark_watched(job)
                     return self._finish(self._task.stop(end, self._grace_seconds))
@@ -76,13 +80,14 @@ class Keeper:
         """End a job of which nothing runs any more, without watching it. False if it has not."""
         with suppress(EngineError):
             if end := self._task.poll():
-                self._finish(self._task.stop(end, self._grace_seconds))
+                self._finish(self._task.stop(self._job.record.ending or end, self._grace_seconds))
                 return True
         return False
 
     def _step(self) -> Observation:
         job, monitor = self._job, self._monitor
-        if end := self._task.poll():
+        own_end = self._task.poll()
+        if end := job.record.ending or own_end:
             return end
         if job.files.stop_request() is not None:
             return STOPPED

@@ -104,7 +104,7 @@ def hand_over(job: LockedJob) -> None:
     job.files.unlock()
     with suppress(GpuyardError):
         daemon.ensure(job.ctx, "keeper")
-        if job.record.entry.time_limit_seconds:  # It replaces a keeper that is killed.
+        if job.record.entry.needs_keeper:  # It replaces a keeper that is killed.
             daemon.ensure(job.ctx, "supervisor")
         if job.lifeline.claim_fds and job.record.entry.holder.engine:
             # No process of a container's can hold its claims.

@@ -69,6 +69,7 @@ def _moved(record: Record, seen: Observation) -> Record:
         reason=seen.reason,
         message=valid_unicode(seen.message)[:_LONGEST_MESSAGE],
         exit_code=seen.exit_code,
+        ending=record.ending if seen.state in _LIVE else None,
         was_ready=record.was_ready or seen.state == "running",
         containers=record.containers if seen.containers is None else seen.containers,
         ports=record.ports if seen.ports is None else seen.ports,
@@ -143,6 +144,14 @@ def publish(job: LockedJob, seen: Observation, record: Record | None = None) -> 
             job.record = latest
 
 
+def begin_ending(job: LockedJob, end: Observation) -> None:
+    """Store why a job is about to be stopped, for the next keeper if this one is killed."""
+    if job.record.ending is None:
+        job.record = replace(job.record, ending=end)
+        with suppress(StateError):
+            job.files.save(job.record, sync=False)
+
+
 def mark_watched(job: LockedJob) -> None:
     if not job.files.has(WATCHED):
         with suppress(OSError):
@@ -212,6 +221,8 @@ def finish(job: LockedJob, end: Observation) -> None:
     job.record = ended
     claims.withdraw(job.lifeline.claim_fds)
     job.ctx.ledger.release(ended.entry.id, record_end)
+    if ended.detached:  # Only now, so that no waiter waits for the disk.
+        job.files.sync_record()
     return _clear_up(job)
 
 

@@ -50,6 +50,8 @@ class Record(Struct, frozen=True, kw_only=True):
     started_at: float | None = None
     started_boot_seconds: float | None = None
     boot_id: str = ""
+    # Why its keeper has begun to stop it. That is its end, however it then exits.
+    ending: Observation | None = None
     ended_at: float | None = None
     was_ready: bool = False
     labels: dict[str, str] = {}

@@ -15,9 +15,9 @@ from gpuyard.node import partitions
 from gpuyard.node.context import NodeContext
 
 
-def timed_bookings(ctx: NodeContext, view: View) -> list[Entry]:
-    """List the caller's running jobs that have a time limit, and so must never lack a keeper."""
-    return [e for e in view.bookings() if e.time_limit_seconds and e.owner_uid == ctx.uid]
+def guarded_bookings(ctx: NodeContext, view: View) -> list[Entry]:
+    """List the caller's running jobs that must never lack a keeper."""
+    return [e for e in view.bookings() if e.needs_keeper and e.owner_uid == ctx.uid]
 
 
 def revive_supervisor(ctx: NodeContext, view: View) -> None:
@@ -28,7 +28,7 @@ def revive_supervisor(ctx: NodeContext, view: View) -> None:
             for entry in filter(None, map(ledger.entries.get, orphans)):
                 if entry.waiting and entry.holder.lifeline != own:
                     ledger.put(replace(entry, holder=replace(entry.holder, lifeline=own)))
-    if orphans or (timed_bookings(ctx, view) and not _has_supervisor(ctx)):
+    if orphans or (guarded_bookings(ctx, view) and not _has_supervisor(ctx)):
         daemon.ensure(ctx, "supervisor")
 
 

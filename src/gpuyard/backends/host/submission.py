@@ -183,12 +183,18 @@ def prepared_from(
     limit_seconds = workload.time_limit_seconds
     if any(request.count != 0 for request in requests):
         limit_seconds = ctx.rules().of(ctx.uid).time_limit_seconds(limit_seconds)
+    restart = "no" if runs_containers else main.restart or workload.restart
     record = Record(
-        entry=replace(entry, backend=spec.executor, time_limit_seconds=limit_seconds),
+        entry=replace(
+            entry,
+            backend=spec.executor,
+            time_limit_seconds=limit_seconds,
+            may_restart=restart != "no",
+        ),
         command=tuple(map(valid_unicode, (*main.program("(script)"), *main.args))),
         detached=detached,
         supervisor=entry.holder.lifeline if detached else "",
-        restart="no" if runs_containers else main.restart or workload.restart,
+        restart=restart,
         grace_seconds=ctx.settings.grace_seconds if grace_seconds is None else grace_seconds,
         labels={key: valid_unicode(text) for key, text in workload.labels.items()},
         annotations={key: valid_unicode(text) for key, text in workload.annotations.items()},

@@ -1,8 +1,8 @@
 """The supervisor: it waits on behalf of a user's detached jobs, and starts each at its turn.
 
 There is one for each session, since a job inherits groups and limits that no process can raise.
-It ends when none of its jobs waits and none has a time limit. It holds no state of its own, so it
-can be killed at any moment.
+It ends when none of its jobs waits, has a time limit or may restart. It holds no state of its own,
+so it can be killed at any moment.
 """
 
 import threading
@@ -44,7 +44,7 @@ def serve(ctx: NodeContext, lifeline: Lifeline) -> None:
             # another supervisor, and one that found it held has already written its entry.
             lifeline.close()
             with ctx.ledger.transaction() as ledger:
-                has_work = _waiters(ctx, ledger) or revive.timed_bookings(ctx, ledger)
+                has_work = _waiters(ctx, ledger) or revive.guarded_bookings(ctx, ledger)
                 retaken = daemon.take(ctx, "supervisor") if has_work else None
             if retaken is None:
                 return None
@@ -78,12 +78,12 @@ def _pass(ctx: NodeContext, lifeline: Lifeline, starts: set[str]) -> Watch | Non
         return Watch(seconds=0)
     revive.revive_supervisor(ctx, result.view)
     seconds = result.watch.seconds
-    if timed := revive.timed_bookings(ctx, result.view):
+    if guarded := revive.guarded_bookings(ctx, result.view):
         seconds = min(seconds, _KEEPER_CHECK_SECONDS)
     if waiters := _waiters(ctx, result.view):
         pauses = (e.retries_at - time.time() for e in waiters if e.retries_at > began_at)
         return replace(result.watch, seconds=min([seconds, *pauses]))
-    return Watch(seconds=seconds) if timed or starts else None
+    return Watch(seconds=seconds) if guarded or starts else None
 
 
 def _waiters(ctx: NodeContext, view: View) -> list[Entry]:

@@ -18,15 +18,18 @@ from gpuyard.executors.process.spawn import Word, open_output, spawn
 from gpuyard.executors.process.task import SHUTDOWN_SECONDS, UNKNOWN_END, ProcessTask, ended_with
 from gpuyard.model.statuses import Observation
 from gpuyard.model.text import printable
+from gpuyard.model.units import format_bytes
 from gpuyard.system import procfs
 from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import ProcessId, Stat
 
 _STATE, _PIPE = "exit", "output.pipe"
 # As in native/parent/parent.c.
-_LET_GO, _STATE_FORMAT = signal.SIGUSR2, struct.Struct("=8q")
+_LET_GO, _STATE_FORMAT = signal.SIGUSR2, struct.Struct("=9q")
 # Without a parent, nothing announces the job's end.
 _ORPHAN_CHECK_SECONDS = 0.1
+# A shutdown's SIGTERM may end the job before its parents have taken theirs.
+_SIGNAL_LAG_SECONDS = 10
 
 
 class _State(NamedTuple):
@@ -38,11 +41,14 @@ class _State(NamedTuple):
     standby_terminated_boot_ns: int = 0
     parent_terminated_boot_ns: int = 0
     is_finished: int = 0
+    unwritten_bytes: int = 0
 
     @property
     def was_cut_short(self) -> bool:
         first_ns = min(self.standby_terminated_boot_ns, self.parent_terminated_boot_ns)
-        return first_ns > max(self.ended_boot_ns - SHUTDOWN_SECONDS * 10**9, 0)
+        if not (first_ns and self.has_ended):
+            return bool(first_ns)
+        return -_SIGNAL_LAG_SECONDS < (self.ended_boot_ns - first_ns) / 1e9 < SHUTDOWN_SECONDS
 
 
 def start(plan: ProcessPlan, launch: Launch) -> None:
@@ -153,6 +159,10 @@ class DetachedTask(ProcessTask):
                 parent.send(_LET_GO)
             self.wait(_ORPHAN_CHECK_SECONDS)
         self._folder.drop(_PIPE)
+
+    def _last_notes(self) -> list[str]:
+        lost = self._state().unwritten_bytes
+        return [f"its output file did not take {format_bytes(lost)} of its output"] if lost else []
 
     def wait(self, seconds: float) -> None:
         if not self._living_parents():

@@ -53,6 +53,10 @@ class ProcessTask(Task):
     def _let_go(self) -> None:
         """End gpuyard's own processes around a job that is gone."""
 
+    def _last_notes(self) -> list[str]:
+        """Return what its owner should know of a job that is gone."""
+        return []
+
     def poll(self) -> Observation | None:
         return self._own_end()
 
@@ -66,9 +70,12 @@ class ProcessTask(Task):
                 break
             self.wait(seconds or 0.01)
         self._let_go()
+        notes = [end.message, *self._last_notes()]
         if has_ended and teardown.signalled:
-            note = f"processes that it left behind were ended: {_some_of(teardown.signalled)}"
-            end = replace(end, message="; ".join(filter(None, [end.message, note])))
+            notes.append(
+                f"processes that it left behind were ended: {_some_of(teardown.signalled)}"
+            )
+        end = replace(end, message="; ".join(filter(None, notes)))
         return end if end.exit_code is not None else replace(end, exit_code=own.exit_code)
 
     def _processes(self) -> Sequence[Stat]:
