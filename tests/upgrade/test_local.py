@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,20 @@ def assert_nothing_is_left(cli):
     assert [path.read_text() for path in cli.in_state("helpers.log")] == []
 
 
+def wait_until_supervisor_sleeps(cli):
+    """Wait until it watches a holder's lifeline beside its own, and so has finished starting."""
+    (pid,) = cli.helpers("yard-supervisor")
+
+    def lifelines():
+        paths = set()
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                paths.add(os.readlink(fd))
+        return [path for path in paths if "/ledger/holders/" in path]
+
+    eventually(lambda: len(lifelines()) > 1)
+
+
 @pytest.fixture
 def busy_host(cli, installation):
     """A host on which the release has one ended, three running and two queued workloads."""
@@ -74,6 +89,7 @@ def busy_host(cli, installation):
     submit(cli, "next", "--gpus", "all", exit_code=5)
     submit(cli, "last", "--gpus", "all", "--gpu-memory", "10Gi", "--priority=-1")
     assert record_versions(cli) == {1}
+    wait_until_supervisor_sleeps(cli)
     return cli
 
 
