@@ -36,6 +36,13 @@ def test_a_job_whose_starter_is_killed_just_before_it_begins_is_started_again(cl
     assert cli("logs", "a").stdout == "once\n"
 
 
+def test_rm_ended_clears_the_folder_of_a_submitter_that_was_killed_at_once(cli):
+    intercepted(cli, "lifecycle._is_free", before="os.kill(client, 9)")("run", "true", status=-9)
+    assert cli.in_state("workloads/*")
+    cli("rm", "--ended")
+    assert cli.in_state("workloads/*") == []
+
+
 def test_a_foreground_keeper_that_is_killed_after_the_job_has_ended_loses_no_status(cli):
     kill_keeper = "os.getpid() == client or os.kill(os.getpid(), 9)"
     client = intercepted(cli, "lifecycle.finish", before=kill_keeper)

@@ -175,10 +175,7 @@ def _litter(cli, engine):
     kinds = "ledger/holders", "ledger/neighbours/*", "users/*/active", "users/*/shares"
     for kind in (*kinds, "users/*/workloads"):
         for path in home.glob(f"simulated/*/{kind}/*"):
-            if path.parent.name == "workloads" and not any(path.iterdir()):
-                # Of a submitter that was killed just after making it. It holds no name or room.
-                print(f"{path.name} has left an empty folder")
-            elif not path.name.startswith(("supervisor-", "keeper-")):
+            if not path.name.startswith(("supervisor-", "keeper-")):
                 yield f"{path.relative_to(home)} is left"
     yield from (f"{each} is left in the engine" for each in (engine.containers() if engine else ()))
 

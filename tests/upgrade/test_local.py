@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import nvml
 from tests.support.cli import (
     eventually,
     is_running,
@@ -176,6 +177,21 @@ def test_the_queue_runs_though_no_command_follows_the_upgrade(busy_host, install
     assert outcomes(cli)["next"] == ("failed", 5)
     assert_ran_once_and_whole(cli, "next", "last")
     assert_nothing_is_left(cli)
+
+
+def test_a_share_that_the_release_starts_after_the_upgrade_keeps_its_status(driver, installation):
+    """Its keeper is forked from the old supervisor, and imports more when it checks the share."""
+    cli = driver([nvml.card(0)])
+    cli.env["GPUYARD_SHARE_CHECK_SECONDS"] = "0.1"
+    installation.install_release()
+    submit(cli, "whole")
+    script = "sleep 1; touch checked; exit 5"
+    cli("run", "-d", "--name", "next", "--gpu-memory", "1Gi", "sh", "-c", script)
+    wait_until_supervisor_sleeps(cli)
+    installation.install_current()
+    let_end(cli, "whole")
+    eventually((cli.folder / "checked").exists)
+    cli("wait", "next", status=5)
 
 
 def test_a_time_limit_from_the_release_still_counts_from_the_start(cli, installation):

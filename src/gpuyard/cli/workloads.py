@@ -6,7 +6,7 @@ from datetime import datetime
 import click
 
 from gpuyard.backends.host import garbage, job_store
-from gpuyard.backends.host.pruning import prune
+from gpuyard.backends.host.pruning import prune, remove_unrecorded
 from gpuyard.cli.common import (
     SECONDS,
     Options,
@@ -155,6 +155,8 @@ def rm(
         say(*nothing_has(labels))
     before = set(job_store.garbage(ctx))
     status = _for_each(ctx, targets, lambda job: job.remove(force=force))
+    if ended and not (names or labels):
+        remove_unrecorded(ctx)
     if set(job_store.garbage(ctx)) - before:
         say(
             "the engine has not removed the containers, and their devices are no longer booked",

@@ -10,10 +10,11 @@ _SECRET_NAME = re.compile(
     r"|signature|(\b|_)sig|_pwd)s?$|(\b|_)(token|secret|password|passwd|api_?key)[_.-]",
     re.IGNORECASE,
 )
-_URL_USER = re.compile(r"(?<=://)(?:([^\s/:@]*:)(?!\d+/)[^\s@]*|[^\s/@]*)(?:@[^\s/@]*)*@")
-_CREDENTIAL = re.compile(r"\b(Bearer|Basic) +[\w.~+/=-]+")
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(=)("[^"]*"|'[^']*'|[^\s&;="']+=*)""")
-_FLAG_AND_VALUE = re.compile(r"(?<!\S)(--[\w-]+)( +)([^\s-]\S*)")
+# Compiled when first needed, since every start masks its workload.
+_URL_USER = r"(?<=://)(?:([^\s/:@]*:)(?!\d+/)[^\s@]*|[^\s/@]*)(?:@[^\s/@]*)*@"
+_CREDENTIAL = r"\b(Bearer|Basic) +[\w.~+/=-]+"
+_ASSIGNMENT = r"""(?<![\w.-])([\w.-]+)(=)("[^"]*"|'[^']*'|[^\s&;="']+=*)"""
+_FLAG_AND_VALUE = r"(?<!\S)(--[\w-]+)( +)([^\s-]\S*)"
 
 
 def _is_secret(name: object) -> bool:
@@ -28,10 +29,12 @@ def _masked_text(text: str) -> str:
 
 
 def _masked_words(text: str) -> str:
-    text = _URL_USER.sub(lambda match: f"{match[1] or ''}{MASK}@", text)
-    text = _CREDENTIAL.sub(rf"\1 {MASK}", text)
+    if set(text).isdisjoint("@ ="):  # Each pattern needs one of these.
+        return text
+    text = re.sub(_URL_USER, lambda match: f"{match[1] or ''}{MASK}@", text)
+    text = re.sub(_CREDENTIAL, rf"\1 {MASK}", text)
     for pattern in (_ASSIGNMENT, _FLAG_AND_VALUE):
-        for match in reversed(_overlapping(pattern, text)):
+        for match in reversed(_overlapping(re.compile(pattern), text)):
             if _is_secret(match[1]):
                 text = text[: match.start(3)] + MASK + text[match.end(3) :]
     return text

@@ -4,7 +4,6 @@ from gpuyard.backends import PLACES
 from gpuyard.backends.host.backend import HostBackend
 from gpuyard.backends.host.reconcile import reconcile
 from gpuyard.backends.interface import Backend, Report, RunOptions, Submission
-from gpuyard.backends.kubernetes import contexts
 from gpuyard.model import checks
 from gpuyard.model.workloads import KUBERNETES, Workload
 from gpuyard.node.context import NodeContext
@@ -21,6 +20,8 @@ def plan(ctx: NodeContext, workload: Workload, options: RunOptions) -> Submissio
 def _backend(ctx: NodeContext, workload: Workload, on: str | None) -> Backend:
     if (on or (workload.has_image and ctx.settings.engine)) != KUBERNETES:
         return HostBackend(ctx)
+    from gpuyard.backends.kubernetes import contexts
+
     contexts.require_libraries()
     from gpuyard.backends.kubernetes.backend import KubernetesBackend
 

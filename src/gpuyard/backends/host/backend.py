@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import daemon, launch, lifecycle, status, submission
+from gpuyard.backends.host import daemon, launch, lifecycle, submission
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.reconcile import ENDED_WHILE_WAITING
@@ -53,7 +53,9 @@ class HostBackend(Backend):
         return _HostSubmission(ctx, prepared, options)
 
     def statuses(self, *, include_ended: bool) -> list[Status]:
-        return status.list_statuses(self._ctx, include_ended=include_ended)
+        from gpuyard.backends.host.status import list_statuses
+
+        return list_statuses(self._ctx, include_ended=include_ended)
 
     def find(self, name: str) -> WorkloadHandle | None:
         """Return anyone's workload or lease of that name. Pods on this node are the cluster's."""

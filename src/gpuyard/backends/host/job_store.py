@@ -35,7 +35,7 @@ WATCHED = "watched"
 # Ends the name of garbage that an engine may still be adding to.
 UNSURE = ".unsure"
 _SPARE_MARGIN_BYTES = 4096
-_WATCHED_SECONDS = 10
+_WATCHED_SECONDS, _CLEARING_SECONDS = 10, 5
 
 
 def names(ctx: NodeContext, *, active: bool) -> list[str]:
@@ -104,10 +104,20 @@ class JobFiles(JobFolder):
             self.unlock()
 
     def make(self) -> bool:
-        """Make the folder if it is not there, and try to lock it."""
-        with state_errors(self.shown_path):
-            os.makedirs(self.path, 0o700, exist_ok=True)
-        return self.try_lock()
+        """Make the folder if it is not there, and lock it. False if another job has it."""
+        deadline = time.monotonic() + _CLEARING_SECONDS
+        while True:
+            with state_errors(self.shown_path), suppress(FileExistsError):
+                os.mkdir(self.path, 0o700)
+            if self.try_lock():
+                return True
+            # Without a record, whoever has the lock is about to write one, or to remove the folder.
+            if self.has_record() or time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+
+    def has_record(self) -> bool:
+        return self.has(_STATUS)
 
     def activate(self, spec: JobSpec | None, *, keeps_spec: bool, stdin: bytes | None) -> None:
         """Put the job in the index of active ones, and store what it was submitted with."""

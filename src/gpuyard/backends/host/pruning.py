@@ -42,3 +42,12 @@ def prune(ctx: NodeContext, *, at_once: bool = False) -> None:
                 lifecycle.remove(ctx, files, record)
     with suppress(OSError), open(stamp, "wb"):
         os.utime(stamp)
+
+
+def remove_unrecorded(ctx: NodeContext) -> None:
+    """Remove the folders that hold no job, as a killed submitter or a failed `apply` leaves."""
+    for name in job_store.names(ctx, active=False):
+        if not (files := job_store.JobFiles(ctx, name)).has_record():
+            with files.locked() as is_ours:
+                if is_ours and not files.has_record():
+                    lifecycle.remove(ctx, files, None)
