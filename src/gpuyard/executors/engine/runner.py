@@ -75,11 +75,13 @@ class TaskRunner:
 
     def observe(self, which: Iterable[History] | None = None) -> None:
         for each in self.everyone if which is None else which:
-            name, now = each.member.name, time.monotonic()
+            name, now, last_start = each.member.name, time.monotonic(), each.seen.started_at
             each.note_state(look(self._api, each.member), datetime.now(UTC))
             self._to_start.discard(name)
-            if each.seen.state != "exited":
+            # A short attempt can begin and end between two looks.
+            if each.seen.state != "exited" or each.seen.started_at != last_start:
                 self._down_since.pop(name, None)
+            if each.seen.state != "exited":
                 continue
             is_fresh = now - self._down_since.setdefault(name, now) < _MEND_SECONDS
             is_due = each.restarts_after(each.seen.exit_code)
