@@ -1,5 +1,6 @@
 """The queue's rule, and seeded histories played against the real ledger."""
 
+import math
 import os
 import random
 import tempfile
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from gpuyard.backends.host.scheduler import schedule_pass
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.inputs.settings import Settings
+from gpuyard.ledger import lifelines
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.requests import Request
 from gpuyard.node.context import NodeContext
@@ -107,6 +109,12 @@ REQUESTS = st.builds(
     ),
     st.booleans(),
 )
+
+
+@pytest.fixture(autouse=True)
+def no_waiter_is_stuck(monkeypatch):
+    """These waiters answer when the history says so, however long that takes."""
+    monkeypatch.setattr(lifelines, "STUCK_SECONDS", math.inf)
 
 
 class Histories(RuleBasedStateMachine):

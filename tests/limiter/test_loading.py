@@ -45,7 +45,7 @@ def test_it_needs_only_public_symbols_of_glibc_2_17(api):
 
 def test_it_builds_for_the_other_architecture(tmp_path):
     other = "aarch64" if os.uname().machine == "x86_64" else "x86_64"
-    assert len(hatch_build.compile_all(other, tmp_path)) == len(list(tmp_path.iterdir())) == 3
+    assert len(hatch_build.compile_all(other, tmp_path)) == len(list(tmp_path.iterdir())) == 4
 
 
 def test_its_layouts_and_constants_are_those_of_nvidias_headers():

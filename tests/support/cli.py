@@ -134,12 +134,11 @@ class Cli:
 
     def helpers(self, name):
         """Pids of the helpers that have this test's own state folder open."""
-        found = []
+        found, state = [], self.env.get("GPUYARD_HOME") or self.env["XDG_STATE_HOME"]
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if (folder / "comm").read_text().strip() == name and any(
-                    os.path.realpath(fd).startswith(self.env["GPUYARD_HOME"] + "/")
-                    for fd in (folder / "fd").iterdir()
+                    os.path.realpath(fd).startswith(f"{state}/") for fd in (folder / "fd").iterdir()
                 ):
                     found.append(int(folder.name))
         return found
