@@ -134,7 +134,7 @@ class Cli:
 
     def helpers(self, name):
         """Pids of the helpers that have this test's own state folder open."""
-        found, state = [], self.env.get("GPUYARD_HOME") or self.env["XDG_STATE_HOME"]
+        found, state = [], self.env.get("GPUYARD_HOME") or self.folder
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if (folder / "comm").read_text().strip() == name and any(
