@@ -6,7 +6,7 @@ from gpuyard.model.devices import Link, NumaNode, Topology
 from gpuyard.model.errors import InvalidInput
 from gpuyard.model.requests import Gpus, Request, Steps
 from gpuyard.placement.allocator import place, place_together
-from gpuyard.placement.host import Host, Use
+from gpuyard.placement.host import Host, Sharing, Use
 from gpuyard.placement.refusal import Refusal
 from gpuyard.placement.resolve import resolve
 from tests.support.placing import builtin, chosen, held
@@ -300,3 +300,14 @@ def test_init_containers_run_one_after_another_and_are_booked_at_their_peak():
     assert (use.booked_bytes, use.booked_compute_percent) == (70 * GIB, 40)
     too_big = [replace(requests[0], memory_bytes=75 * GIB), *requests[1:]]
     assert isinstance(place_together(host, held(host, *range(7)), too_big), Refusal)
+
+
+def test_the_containers_of_one_workload_take_one_of_a_cards_shares():
+    host = Host(builtin("dgx-h100").inventory, Sharing(most_holders=2))
+    share = ask(host, memory="1Gi", devices=[0])
+    uses = {}
+    host.book(uses, place(host, uses, share), "first")
+    both = place_together(host, uses, [share, replace(share, container="second")])
+    assert [grant.container for grant in both] == ["main", "second"]
+    host.book(uses, both, "both")
+    assert "all 2 of its shares" in place(host, uses, share).describe()

@@ -9,7 +9,7 @@ from gpuyard.model.requests import Grant, Isolation, Request
 from gpuyard.placement.affinity import mask_of
 from gpuyard.placement.binders import BINDERS, Choice
 from gpuyard.placement.filters import ALWAYS, EVEN_IF_OVERBOOKING, FILTERS, Rejection, units_for
-from gpuyard.placement.host import IDLE, Host, Slot, Use, Uses
+from gpuyard.placement.host import IDLE, OWN_HOLDER, Host, Slot, Use, Uses
 from gpuyard.placement.pools import (
     Pool,
     Search,
@@ -22,8 +22,7 @@ from gpuyard.placement.pools import (
 from gpuyard.placement.refusal import Refusal
 from gpuyard.placement.scores import SCORES
 
-_OWN = "its own containers"
-_TAKEN_BY_ITSELF = Use(booked_whole=True, holders=(_OWN,))
+_TAKEN_BY_ITSELF = Use(booked_whole=True, holders=(OWN_HOLDER,))
 
 
 def place(
@@ -104,7 +103,7 @@ def _in_turn(
             or grant.role == "sidecar"
             or (grant.whole and grant.container == request.container)
         ]
-        host.book(trial, beside, _OWN)
+        host.book(trial, beside, OWN_HOLDER)
         # All of its partitions are made at the start: one can be used again, but not cut anew.
         made = [grant for grant in grants if grant.place]
         for grant in made:

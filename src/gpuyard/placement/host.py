@@ -24,6 +24,8 @@ class Sharing(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 _PLAIN = Sharing()
+# Holds what the earlier containers of the workload that is being placed have been given.
+OWN_HOLDER = "its own containers"
 
 
 class Slot(Struct, frozen=True, kw_only=True):
@@ -46,7 +48,9 @@ class Slot(Struct, frozen=True, kw_only=True):
         return self.device is not self.card
 
     def is_crowded(self, use: "Use") -> bool:
-        return self.most_holders is not None and len(set(use.holders)) >= self.most_holders
+        """Whether others have all its shares. The containers of one workload take one together."""
+        most = self.most_holders
+        return most is not None and len(set(use.holders) - {OWN_HOLDER}) >= most
 
 
 class Use(Struct, frozen=True, kw_only=True):
