@@ -86,6 +86,18 @@ def test_a_workload_runs_once_if_the_supervisor_dies_in_its_start(
 
 
 @pytest.mark.only_on("docker26")
+def test_a_start_that_the_engine_never_answered_is_not_repeated(apply, cli, proxy, yard):
+    with yard.reserve(Gpus(count=8)):
+        apply({"command": ["echo", "ran"], "gpus": {}}, flags=["-d"])
+        proxy.hang_at = "/start"
+    eventually(lambda: cli.in_state("unanswered-*"))
+    proxy.hang_at, proxy.hung = None, False
+    cli("wait", "w", status=125)
+    assert "may have begun" in cli.json("get", "w")["message"]
+    assert sum("/start" in line for line in proxy.requests) == 1
+
+
+@pytest.mark.only_on("docker26")
 def test_a_queued_workload_stands_aside_while_its_engine_is_down(apply, cli, proxy, yard):
     socket = Path(proxy.address.removeprefix("unix://"))
     with yard.reserve(Gpus(count=8)):

@@ -6,15 +6,17 @@ The engine restarts containers by their policy, so that they come back with no p
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from gpuyard.clients.engine.api import unless_refused
+from gpuyard.clients.engine.api import Unreachable, unless_refused
 from gpuyard.clients.engine.dialects import DIALECTS
 from gpuyard.executors.engine import objects
 from gpuyard.executors.engine.container_state import History, look
 from gpuyard.executors.engine.group import ContainerGroup
+from gpuyard.executors.folder import JobFolder
 from gpuyard.model.errors import CannotStart
 from gpuyard.model.parts import Port
 from gpuyard.model.statuses import (
@@ -34,8 +36,10 @@ _DONE = ("exited", 0)
 
 
 class TaskRunner:
-    def __init__(self, group: ContainerGroup, known: Sequence[ContainerStatus] = ()) -> None:
-        self.group = group
+    def __init__(
+        self, group: ContainerGroup, folder: JobFolder, known: Sequence[ContainerStatus] = ()
+    ) -> None:
+        self.group, self.folder = group, folder
         self._api = group.api
         by_name = {status.name: status for status in known}
         self.members = [History(each, by_name.get(each.name)) for each in group.members]
@@ -132,7 +136,21 @@ class TaskRunner:
         return self.ending() or self._trouble() or self._readiness()
 
     def _start(self, each: History) -> None:
-        objects.start(self.group, each.member)
+        """Start a container. One that may not restart is not asked for twice.
+
+        An engine that crashes in a start can have run the container, and later call it unstarted.
+        """
+        doubt, is_once = f"unanswered-{each.member.id}", each.member.restart == "no"
+        if is_once and each is not self.pause and self.folder.has(doubt):
+            raise CannotStart(
+                f"its engine went down while it started {each.member.name}, which may have begun"
+            )
+        try:
+            objects.start(self.group, each.member)
+        except Unreachable:
+            with suppress(OSError):
+                self.folder.write(doubt, b"")
+            raise
         self.observe([each])
 
     def ending(self) -> Observation | None:

@@ -49,7 +49,7 @@ def start(
         is_committed = True
         if before_start:
             before_start(group)
-        runner = TaskRunner(group)
+        runner = TaskRunner(group, folder)
         first = runner.advance()
     except BaseException as error:
         try:
@@ -95,7 +95,7 @@ class EngineTask(Task):
         if (group := load_group(known.folder)) is None:
             raise known.folder.damaged(LEFTOVERS, FileNotFoundError("it is missing"))
         containers = known.last.containers or ()
-        self._known, self._runner = known, TaskRunner(group, containers)
+        self._known, self._runner = known, TaskRunner(group, known.folder, containers)
         if known.has_rebooted:
             self._runner.note_outage(rebooted=True)
         if all(each.state == "waiting" for each in containers):
@@ -185,6 +185,7 @@ class EngineTask(Task):
 
     def moved_to(self, folder: JobFolder, wake_fd: int) -> None:
         self._known = replace(self._known, folder=folder, wake_fd=wake_fd)
+        self._runner.folder = folder
         _store(folder, self._runner.group, sync=True)
 
     def close(self) -> None:
