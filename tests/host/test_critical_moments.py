@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from tests.support.cli import Cli, eventually, is_running, parents_of
+from tests.support.cli import UNTIL_FILE, Cli, eventually, is_running, parents_of
 
 # Runs the command line, with a line of Python before or after a function of its life cycle.
 _PROGRAM = """
@@ -54,6 +54,22 @@ def test_a_shutdown_just_before_a_foreground_start_starts_nothing(cli):
     client = intercepted(cli, "launch.start", before="os.killpg(client, signal.SIGTERM)")
     client("run", "touch", "ran", status=143)
     assert not (cli.folder / "ran").exists()
+
+
+def test_a_foreground_keeper_that_outlives_a_shutdowns_sigterm_revives_no_queue(cli):
+    """Its own job had ended just before, so nothing in that job's end tells of the shutdown."""
+    script = f"touch began; {UNTIL_FILE[2]}"
+    client = intercepted(cli, "lifecycle.finish", before="os.killpg(client, signal.SIGTERM)")
+    running = client.start("run", "--gpus", "all", "--", "sh", "-c", script, "go")
+    eventually((cli.folder / "began").exists)
+    cli("run", "-d", "--name", "next", "touch", "ran")
+    (supervisor,) = cli.helpers("yard-supervisor")
+    os.kill(supervisor, signal.SIGTERM)
+    eventually(lambda: not is_running(supervisor))
+    (cli.folder / "go").touch()
+    running.communicate()
+    assert (cli.helpers("yard-supervisor"), (cli.folder / "ran").exists()) == ([], False)
+    cli("wait", "next")
 
 
 def test_a_job_that_a_shutdown_has_to_kill_is_cut_short_and_not_lost(cli):

@@ -21,7 +21,7 @@ from gpuyard.model.errors import GpuyardError, StartHindered
 from gpuyard.model.text import printable, to_json
 from gpuyard.node.context import NodeContext
 from gpuyard.node.user_folder import HELPER_LOG
-from gpuyard.system import descriptors, session
+from gpuyard.system import descriptors, session, shutdown
 from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
 
@@ -53,6 +53,8 @@ def take(ctx: NodeContext, role: Role) -> Lifeline | None:
 def start(ctx: NodeContext, role: Role, lifeline: Lifeline) -> None:
     """Hand the lifeline to a new helper. This does not wait for it."""
     try:
+        if role == "supervisor" and shutdown.may_be_under_way():
+            return  # The shutdown has not seen it, so it would start the queue.
         if ctx.may_fork and threading.active_count() == 1:
             _fork(ctx, role, lifeline)
         else:
@@ -74,6 +76,10 @@ def _fork(ctx: NodeContext, role: Role, lifeline: Lifeline) -> None:
     try:
         libc.set_process_name(f"yard-{role}")
         os.setsid()
+        # Before the next fork, which would lose a SIGTERM that is pending.
+        for number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if os.fork() == 0:
             descriptors.close_all_but(kept_fds)
             _serve(ctx, role, lifeline)
@@ -121,9 +127,6 @@ def _serve(ctx: NodeContext, role: Role, lifeline: Lifeline) -> NoReturn:
         session.lift_soft_limits()
         # It serves many callers, so nothing that was chosen for the first may pass to the others.
         libc.unbind_memory()
-        for number in (signal.SIGTERM, signal.SIGCHLD):
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         ctx.may_fork = False
         import_module(f"gpuyard.backends.host.{role}").serve(ctx, lifeline)
         for thread in threading.enumerate():

@@ -181,9 +181,9 @@ class JobFiles(JobFolder):
     def stop_request(self) -> str | None:
         return read_text(f"{self.path}/{STOP}")
 
-    def wait_until_watched(self) -> bool:
+    def wait_until_watched(self, seconds: float = _WATCHED_SECONDS) -> bool:
         """Wait for a moment until a keeper has the job, or it has ended. False if neither comes."""
-        deadline = time.monotonic() + _WATCHED_SECONDS
+        deadline = time.monotonic() + seconds
         while os.path.exists(self._marker) and not self.has(WATCHED):
             if time.monotonic() > deadline:
                 return False

@@ -18,6 +18,8 @@ from gpuyard.model.statuses import Observation
 from gpuyard.node import partitions, shares
 from gpuyard.node.context import NodeContext
 
+_HANDOVER_SECONDS = 3
+
 
 def granted_to(record: Record, inventory: Inventory, by_container: dict[str, Share]) -> Granted:
     entry = record.entry
@@ -109,6 +111,9 @@ def hand_over(job: LockedJob) -> None:
         if job.lifeline.claim_fds and job.record.entry.holder.engine:
             # No process of a container's can hold its claims.
             job.files.wait_until_watched()
+        elif job.ctx.may_fork and job.record.detached:
+            # Until then nobody could restore it, if the next command deleted the state folder.
+            job.files.wait_until_watched(_HANDOVER_SECONDS)
     job.lifeline.close()
 
 

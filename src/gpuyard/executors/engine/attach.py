@@ -15,6 +15,7 @@ from gpuyard.executors.engine.plan import EnginePlan
 from gpuyard.executors.interface import Foreground
 from gpuyard.model.errors import CannotStart, EngineError, GpuyardError, NotFound
 from gpuyard.model.statuses import EVICTIONS
+from gpuyard.system import shutdown
 
 _PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -74,6 +75,8 @@ def _pass_signals_on(job: Foreground, group: ContainerGroup) -> None:
             group.api.call("POST", f"{group.main.path}/kill", {"signal": number})
 
     def stop(number: int, _: object) -> None:
+        if number == signal.SIGTERM:
+            shutdown.note_sigterm()
         job.request_stop(None)
 
     def interrupt(number: int, _: object) -> None:

@@ -15,13 +15,14 @@ from gpuyard.executors.folder import STDIN, JobFolder
 from gpuyard.executors.interface import Handle, Launch, Recovery
 from gpuyard.executors.process.plan import ProcessPlan
 from gpuyard.executors.process.spawn import Word, open_output, spawn
-from gpuyard.executors.process.task import SHUTDOWN_SECONDS, UNKNOWN_END, ProcessTask, ended_with
+from gpuyard.executors.process.task import UNKNOWN_END, ProcessTask, ended_with
 from gpuyard.model.statuses import Observation
 from gpuyard.model.text import printable
 from gpuyard.model.units import format_bytes
 from gpuyard.system import procfs
 from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import ProcessId, Stat
+from gpuyard.system.shutdown import SHUTDOWN_SECONDS
 
 _STATE, _PIPE = "exit", "output.pipe"
 # As in native/parent/parent.c.

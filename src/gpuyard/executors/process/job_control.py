@@ -19,7 +19,7 @@ from gpuyard.executors.interface import Foreground, Handle, Launch
 from gpuyard.executors.process import signals
 from gpuyard.executors.process.plan import ProcessPlan
 from gpuyard.executors.process.spawn import open_output, spawn
-from gpuyard.executors.process.task import SHUTDOWN_SECONDS, UNKNOWN_END, ProcessTask, ended_with
+from gpuyard.executors.process.task import UNKNOWN_END, ProcessTask, ended_with
 from gpuyard.hardware.detection import end_forkservers
 from gpuyard.model.errors import CannotStart, GpuyardError
 from gpuyard.model.statuses import (
@@ -29,7 +29,7 @@ from gpuyard.model.statuses import (
     STOPPED,
     Observation,
 )
-from gpuyard.system import descriptors, libc, procfs
+from gpuyard.system import descriptors, libc, procfs, shutdown
 from gpuyard.system.failures import decode_failure, encode_failure
 from gpuyard.system.procfs import KEEPER_NAME, ProcessId, Stat
 
@@ -168,6 +168,8 @@ def _relay_until_exit(keeper: int, job: Foreground) -> None:
     while not os.waitpid(keeper, os.WNOHANG)[0]:
         received = signal.sigwaitinfo(signals.HANDLED)
         number = received.si_signo
+        if number == signal.SIGTERM:
+            shutdown.note_sigterm()
         if number in signals.RELAYED:
             _stop_as_by(signals.RELAYED[number], job)
         elif number in signals.RELAY_OF and received.si_pid != keeper:
@@ -224,11 +226,9 @@ class _ChildTask(ProcessTask):
             self._has_children = False
         if self.wait_status is None:
             return None if self._has_children else UNKNOWN_END
-        if signal.SIGTERM in signal.sigpending():
-            self._handle(signal.sigwaitinfo([signal.SIGTERM]))
-        terminated_at = self._group_signals.get(signal.SIGTERM) if self._client else None
-        is_recent = terminated_at and time.monotonic() - terminated_at < SHUTDOWN_SECONDS
-        return ended_with(self.wait_status, was_cut_short=bool(is_recent))
+        # A client that has taken over cannot tell a shutdown from a signal that was meant for it.
+        was_cut_short = bool(self._client) and shutdown.may_be_under_way()
+        return ended_with(self.wait_status, was_cut_short=was_cut_short)
 
     def _own_processes(self) -> Sequence[Stat]:
         end_forkservers()
@@ -290,6 +290,8 @@ class _ChildTask(ProcessTask):
             if self._client is None and received.si_pid:
                 self._signal_main(number)
             self._group_signals[number] = time.monotonic()
+            if number == signal.SIGTERM:
+                shutdown.note_sigterm()
 
     def _relay(self, number: int) -> None:
         """Pass on a signal of the client's, unless the whole group got it, as with Ctrl-C."""

@@ -16,8 +16,6 @@ from gpuyard.system.procfs import ProcessId, Stat
 
 # There once `exec` has started a process that does not descend from the job.
 HAS_GUESTS = "has-guests"
-# A job that ends this soon after a shutdown's SIGTERM was cut short by it. systemd waits 90 s.
-SHUTDOWN_SECONDS = 300
 UNKNOWN_END = Observation(
     "failed", "its exit status is unknown: the processes that watched it were killed", reason="lost"
 )
