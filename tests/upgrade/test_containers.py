@@ -8,14 +8,14 @@ from tests.support.cli import eventually, is_running
 from tests.support.engines import IMAGE
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("docker26")]
-SCRIPT = 'echo began; while [ ! -e "/work/$0.done" ]; do sleep 0.1; done; echo ended; exit $1'
+SCRIPT = 'echo began; while [ ! -e "/job/$0.done" ]; do sleep 0.1; done; echo ended; exit $1'
 
 
 @pytest.mark.parametrize("engine", ["docker26"], indirect=True)
 @pytest.mark.parametrize("helpers", ["living", "killed"])
 def test_containers_of_the_release_go_on(cli, engine, installation, helpers):  # noqa: F811
     def submit(name, gpus, exit_code):
-        flags = "--name", name, "--gpus", gpus, "--image", IMAGE, "-v", f"{cli.folder}:/work"
+        flags = "--name", name, "--gpus", gpus, "--image", IMAGE, "-v", f"{cli.folder}:/job"
         cli("run", "-d", *flags, "--", "sh", "-c", SCRIPT, name, exit_code)
 
     installation.install_release(with_helper=True)

@@ -7,7 +7,7 @@ Only `lifecycle` writes a record.
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from gpuyard.backends.host import records
 from gpuyard.backends.host.records import RECORD_VERSION, Record
 from gpuyard.executors.folder import LEFTOVERS, STDIN, JobFolder
 from gpuyard.executors.interface import JobSpec
+from gpuyard.ledger.entries import Entry
 from gpuyard.model.errors import StateError
 from gpuyard.model.names import DEFAULT_NAMESPACE, qualify
 from gpuyard.model.text import to_json
@@ -44,6 +45,13 @@ def names(ctx: NodeContext, *, active: bool) -> list[str]:
     with state_errors(folder.shown_path):
         found = os.listdir(f"{folder.path}/{ACTIVE if active else WORKLOADS}")
     return [name.replace("@", "/") for name in found]
+
+
+def not_waiting(ctx: NodeContext, entries: Iterable[Entry]) -> list[str]:
+    """List the caller's active jobs, less those that these ledger entries show in the queue."""
+    own = (entry for entry in entries if entry.owner_uid == ctx.uid)
+    waiting = {entry.name for entry in own if entry.waiting and not entry.is_placeholder}
+    return [name for name in names(ctx, active=True) if name not in waiting]
 
 
 def ended(ctx: NodeContext) -> Iterator[tuple[float, str]]:
@@ -203,6 +211,11 @@ class JobFiles(JobFolder):
                     return self.decode(file.read())
             except FileNotFoundError:
                 return None
+
+    def load_of(self, job_id: str) -> Record | None:
+        """Return that job's record. None once it has been removed, or another job has its name."""
+        record = self.load()
+        return record if record and record.entry.id == job_id else None
 
     def decode(self, data: bytes) -> Record:
         try:

@@ -32,8 +32,7 @@ class HostJobView:
     def record(self) -> Record | None:
         """Return its latest record. None once it has been removed, or replaced by another job."""
         self._reconcile_if_due()
-        found = self.folder.load()
-        return found if found and found.entry.id == self.id else None
+        return self.folder.load_of(self.id)
 
     def observe(self) -> Observation | None:
         record = self.record()

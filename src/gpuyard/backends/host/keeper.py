@@ -112,8 +112,9 @@ class Keeper:
     def _keeps_booking(self) -> bool:
         """Check once that the booking is there. It may have been lost while nobody kept it."""
         if not self._is_booked:
-            with suppress(StateError):
-                self._spec = self._job.files.load_spec()
+            if self._job.record.detached:  # No other has a stored spec.
+                with suppress(StateError):
+                    self._spec = self._job.files.load_spec()
             with suppress(StateError):
                 if self._job.record.entry.id not in self._job.ctx.ledger.read().entries:
                     if not self._task.is_running():
@@ -212,14 +213,11 @@ def _has_unattended(ctx: NodeContext) -> bool:
 
 def _unattended(ctx: NodeContext, kept: set[str]) -> list[LockedJob]:
     """Lock and return the running jobs that no process answers for."""
-    waiting: set[str] = set()
+    entries = []
     with suppress(StateError):
         entries = ctx.ledger.stored()
-        waiting = {
-            e.name for e in entries if e.waiting and e.owner_uid == ctx.uid and not e.is_placeholder
-        }
     found = []
-    for name in set(job_store.names(ctx, active=True)) - waiting - kept:
+    for name in set(job_store.not_waiting(ctx, entries)) - kept:
         files = JobFiles(ctx, name)
         with suppress(StateError):
             if not ((record := files.load()) and can_be_kept(record) and files.try_lock()):
@@ -243,7 +241,7 @@ def _keep(job: LockedJob, kept: set[str]) -> None:
         while time.monotonic() < deadline and not ctx.user_folder.is_deleted:
             time.sleep(_UNSETTLED_SECONDS)
             # Until `rm` has got as far as deleting the job, its containers are not garbage.
-            is_removed = not ((left := job.files.load()) and left.entry.id == job.record.entry.id)
+            is_removed = job.files.load_of(job.record.entry.id) is None
             garbage.collect(ctx)
             if is_removed and not job_store.garbage(ctx):
                 break

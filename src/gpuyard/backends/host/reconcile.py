@@ -45,15 +45,12 @@ def _unended_ids(ctx: NodeContext) -> set[str]:
 
 def settle_all(ctx: NodeContext, view: View) -> bool:
     """See to each job that nobody answers for. True if there was any."""
-    own = (entry for entry in view.entries.values() if entry.owner_uid == ctx.uid)
-    in_order = {e.name for e in own if e.waiting and not e.is_placeholder}
     found = False
     unwatched: list[JobFiles] = []
-    for name in job_store.names(ctx, active=True):
-        if name not in in_order:
-            # One job's damaged files must not keep the owner from the others.
-            with suppress(GpuyardError):
-                found |= _settle(ctx, JobFiles(ctx, name), unwatched)
+    for name in job_store.not_waiting(ctx, view.entries.values()):
+        # One job's damaged files must not keep the owner from the others.
+        with suppress(GpuyardError):
+            found |= _settle(ctx, JobFiles(ctx, name), unwatched)
     _hand_to_keeper(ctx, unwatched)
     return found
 

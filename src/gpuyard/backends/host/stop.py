@@ -83,8 +83,8 @@ def _seconds(text: str) -> float:
 def _withdraw(ctx: NodeContext, files: JobFiles, first: Record) -> bool:
     """Take the job out of the queue, if no process is waiting for it or starting it."""
     with files.locked() as is_ours:
-        record = files.load() if is_ours else None
-        if record is None or record.state != "queued" or record.entry.id != first.entry.id:
+        record = files.load_of(first.entry.id) if is_ours else None
+        if record is None or record.state != "queued":
             return False
         end = replace(STOPPED, exit_code=record.exit_code)
         if record.started_at is None:

@@ -108,8 +108,8 @@ def _start_from_files(ctx: NodeContext, booking: Booking) -> None:
     """Start a job from its owner's own files. The ledger only says whose turn it is."""
     files = JobFiles(ctx, booking.entry.name)
     with files.locked(_LOCK_WAIT_SECONDS) as is_ours:
-        record = files.load() if is_ours else None
-        if not (record and record.state == "queued" and record.entry.id == booking.entry.id):
+        record = files.load_of(booking.entry.id) if is_ours else None
+        if record is None or record.state != "queued":
             return  # The booking goes with its lifeline, and a job that is still due is put back.
         job = LockedJob(ctx, files, replace(record, entry=booking.entry), booking.lifeline)
         try:
