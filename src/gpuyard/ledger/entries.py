@@ -4,12 +4,15 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from gpuyard.ledger.turns import Turn
 from gpuyard.model.requests import Grant, Request
+from gpuyard.model.statuses import TaskCounts
 from gpuyard.system.procfs import ProcessId, user_name
 
 # Becomes a file name, so it is checked whenever it is read.
 Token = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,64}\Z")]
 EpochSeconds = Annotated[float, Meta(ge=0, le=1e11)]
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
 class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -64,6 +67,24 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     may_restart: bool = False
     # What its grants count as in GPU-hours.
     weight: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    preemptible: bool = False
+    # How long it may take to leave once it is told to give way.
+    notice_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0
+    # What it takes of the host, beside its devices.
+    millicores: Count = 0
+    memory_bytes: Count = 0
+    is_held: bool = False
+    # How many workloads it still waits for.
+    dependencies: Count = 0
+    # Of an array, which never stops waiting: how many tasks it has yet to become, and their states.
+    tasks_left: Count | None = None
+    tasks: TaskCounts | None = None
+    # Of a task: its array's id.
+    array_id: Token | None = None
+    # Of an array and of its tasks: how many of those may be booked at once.
+    max_parallel: Count | None = None
+    idle_since: EpochSeconds | None = None
+    turn: Turn = Turn()
 
     @property
     def gpus(self) -> float:
@@ -72,7 +93,9 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def needs_keeper(self) -> bool:
         """Whether something is due for it that cannot wait for its owner's next command."""
-        return bool(self.time_limit_seconds) or self.may_restart
+        return (
+            bool(self.time_limit_seconds or self.array_id) or self.may_restart or self.preemptible
+        )
 
     @property
     def title(self) -> str:
@@ -81,6 +104,11 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def waiting(self) -> bool:
         return self.grants is None
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it waits for something other than room, and so has no place in the queue."""
+        return self.is_held or self.dependencies > 0 or self.tasks_left == 0
 
     @property
     def pod_uids(self) -> tuple[str, ...]:

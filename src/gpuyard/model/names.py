@@ -1,5 +1,6 @@
 """Names, namespaces and labels."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from gpuyard.model import checks
@@ -14,11 +15,23 @@ LABEL_KEY = r"\w[\w./-]{0,252}"
 
 def qualify(name: object, namespace: str) -> str:
     """Return the key of `name` or `namespace/name`. The default namespace is left out of it."""
+    if isinstance(name, str) and (task := split_task(name)):
+        return task_name(qualify(task[0], namespace), task[1])
     if isinstance(name, str) and name.count("/") == 1:
         given, short = name.split("/")
         if checks.is_name(given) and checks.is_name(short):
             namespace, name = given, short
     return join(namespace, checks.check_name(name))
+
+
+def task_name(array: str, task_id: int) -> str:
+    return f"{array}[{task_id}]"
+
+
+def split_task(name: str) -> tuple[str, int] | None:
+    """Split `NAME[7]` into the array's name and the task's id. None for any other name."""
+    match = re.fullmatch(r"([^\[]+)\[([0-9]{1,9})\]", name) if name.endswith("]") else None
+    return (match[1], int(match[2])) if match else None
 
 
 def join(namespace: str, name: str) -> str:

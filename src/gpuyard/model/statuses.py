@@ -19,19 +19,25 @@ Reason = Literal[
     "cannot_start",
     "client_killed",
     "crash_loop",
+    "dependency",
     "error",
+    "held",
+    "idle",
     "lost",
+    "max_failures",
     "out_of_memory",
     "outside_grant",
     "over_share",
     "postponed",
+    "preempted",
     "requested",
     "restarting",
+    "retrying",
     "shutdown",
     "time_limit",
 ]
 # The reasons for which gpuyard itself stops a workload.
-EVICTIONS = ("time_limit", "over_share", "outside_grant")
+EVICTIONS = ("time_limit", "over_share", "outside_grant", "idle")
 # After this many failures in a row, waiting for a workload to become ready is no use.
 CRASH_LOOP_FAILURES = 4
 # As timeout(1) gives.
@@ -92,6 +98,24 @@ def overdue(time_limit_seconds: float) -> Observation:
     return evicted("time_limit", what, OVERDUE_EXIT_CODE)
 
 
+class TaskCounts(Struct, frozen=True, kw_only=True):
+    """How many of an array's tasks are in each state."""
+
+    queued: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    stopped: int = 0
+
+    @property
+    def ended(self) -> int:
+        return self.succeeded + self.failed + self.stopped
+
+    @property
+    def total(self) -> int:
+        return self.queued + self.running + self.ended
+
+
 class Status(Struct, frozen=True, kw_only=True):
     """A workload now. Of another user's, only what the ledger holds is known."""
 
@@ -113,8 +137,31 @@ class Status(Struct, frozen=True, kw_only=True):
     request: str
     priority: int = 0
     time_limit_seconds: float | None = None
+    preemptible: bool = False
     queue_position: int | None = None
+    # A waiter's expected start. It is firm if it follows from time limits alone.
+    starts_at: datetime | None = None
+    start_is_firm: bool = False
+    # The ids of the devices on which it is expected, and of those that are kept for it now.
+    expected_devices: tuple[str, ...] = ()
+    kept_devices: tuple[str, ...] = ()
+    # When it is expected to end, and whether a time limit says so. Of an array, its last task.
+    ends_at: datetime | None = None
+    end_is_firm: bool = False
+    # Since when none of its devices has computed.
+    idle_since: datetime | None = None
+    # The workloads that it still waits for.
+    after: tuple[str, ...] = ()
+    tasks: TaskCounts | None = None
+    # What is booked of the host for it, or for each task, and how far that is enforced.
+    cpus: float | None = None
+    memory_bytes: int | None = None
+    enforcement: str = ""
     command: tuple[str, ...] | None = None
+    working_dir: str | None = None
+    log_path: str | None = None
+    # The file that it runs, if that has changed between its submission and its start.
+    changed_script: str | None = None
     pid: int | None = None
     ports: tuple[Port, ...] = ()
     restarts: int = 0

@@ -1,6 +1,7 @@
 """A workload as its owner describes it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import NODEFAULT, Struct
 from msgspec.structs import force_setattr, replace
@@ -13,7 +14,17 @@ from gpuyard.model.parts import File
 from gpuyard.model.requests import Role
 from gpuyard.model.units import parse_bytes, parse_duration
 
+if TYPE_CHECKING:
+    from gpuyard.model.arrays import TaskIds
+
 WORKLOAD_FILE_VERSION = 1
+NO_TIME_LIMIT = "none"
+MOST_RETRIES = 10_000
+# The fields that say when and how often a workload runs. A backend applies them, for any executor.
+QUEUE_FIELDS = (
+    *("priority", "time_limit", "preemptible", "warn_signal", "after", "after_any", "retries"),
+    *("array", "each", "tasks", "max_parallel", "max_failures", "on_end", "output"),
+)
 PRIORITY_LIMIT = 1_000_000
 KUBERNETES = "kubernetes"
 
@@ -42,6 +53,20 @@ class Workload(Struct, frozen=True, kw_only=True):
     extra_groups: Sequence[str] = ()
     network: str | None = None
     runtime: str | None = None
+    preemptible: bool = False
+    warn_signal: str | None = None
+    # Names, or labels as KEY=VALUE.
+    after: Sequence[str] = ()
+    after_any: Sequence[str] = ()
+    retries: int = 0
+    # An array is a range of ids, or a file with a task on each line, or those texts themselves.
+    array: str | None = None
+    each: str | None = None
+    tasks: Sequence[str] = ()
+    max_parallel: int | None = None
+    max_failures: int | None = None
+    on_end: str | None = None
+    output: str | None = None
 
     def __post_init__(self) -> None:
         checks.check_integer(self.version, "version", 1, WORKLOAD_FILE_VERSION)
@@ -53,12 +78,10 @@ class Workload(Struct, frozen=True, kw_only=True):
         if self.grace_seconds is not None:
             checks.check_seconds(self.grace_seconds, "grace_seconds")
         if self.time_limit is not None:
-            parse_duration(
-                checks.as_text(self.time_limit, "time_limit", numbers=True), "time_limit"
-            )
+            parse_time_limit(self.time_limit)
         if self.shm_size is not None:
             parse_bytes(checks.as_text(self.shm_size, "shm_size"), "shm_size")
-        for field in ("host_network", "host_ipc", "share_pid"):
+        for field in ("host_network", "host_ipc", "share_pid", "preemptible"):
             checks.check_flag(getattr(self, field), field)
         if self.network == "host" or (self.network and self.host_network):
             raise InvalidField("network", "the host's is host_network", "Give only that.")
@@ -70,6 +93,53 @@ class Workload(Struct, frozen=True, kw_only=True):
                 raise InvalidField(f"labels.{key}", "is gpuyard's own", "Choose another key.")
         normalize_accounts(self)
         self._check_containers()
+        self._check_life_cycle()
+        self._check_array()
+
+    def _check_life_cycle(self) -> None:
+        for field in ("warn_signal", "array", "each", "on_end", "output"):
+            if (value := getattr(self, field)) is not None:
+                is_numeric = field in ("warn_signal", "array")
+                force_setattr(self, field, checks.as_text(value, field, numbers=is_numeric))
+        if self.warn_signal is not None:
+            from gpuyard.model.signals import parse_warn_signal
+
+            parse_warn_signal(self.warn_signal)
+        for field in ("after", "after_any"):
+            force_setattr(self, field, checks.as_words(getattr(self, field), field))
+        checks.check_integer(self.retries, "retries", 0, MOST_RETRIES)
+        if self.retries and (self.main.restart or self.restart) != "no":
+            raise InvalidField("retries", "is given beside a restart policy", "Keep one of them.")
+
+    def _check_array(self) -> None:
+        force_setattr(self, "tasks", checks.as_tuple(self.tasks, "tasks"))
+        given = [x for x in ("array", "each", "tasks") if getattr(self, x) not in (None, ())]
+        for field in ("max_parallel", "max_failures"):
+            if (most := getattr(self, field)) is not None:
+                checks.check_integer(most, field, 1, 1_000_000)
+                if not given:
+                    raise InvalidField(field, "is for an array", "Add --array or --each.")
+        if not given:
+            return
+        from gpuyard.model import arrays
+
+        if len(given) > 1:
+            raise InvalidField(given[1], f"is given beside {given[0]}", "Keep one of them.")
+        if parse_restart(self.main.restart or self.restart)[0] == "always":
+            raise InvalidField("restart", "an array's tasks would never end", "Use --retries.")
+        arrays.check_texts(self.tasks, "tasks")
+        at_once = None if self.array is None else arrays.parse_array(self.array).max_parallel
+        if at_once and self.max_parallel not in (None, at_once):
+            raise InvalidField("max_parallel", "differs from the array's %", "Keep one of them.")
+
+    def task_ids(self) -> "TaskIds | None":
+        """Return its tasks' ids and how many may run at once. `each` must have been read."""
+        if self.array is None and not self.tasks:
+            return None
+        from gpuyard.model.arrays import TaskIds, parse_array
+
+        ids = parse_array(self.array or f"0-{len(self.tasks) - 1}")
+        return TaskIds(ids.ranges, self.max_parallel or ids.max_parallel)
 
     def _check_containers(self) -> None:
         for field in ("containers", "init_containers"):
@@ -105,7 +175,7 @@ class Workload(Struct, frozen=True, kw_only=True):
 
     @property
     def time_limit_seconds(self) -> float | None:
-        return parse_duration(self.time_limit, "time_limit") if self.time_limit else None
+        return parse_time_limit(self.time_limit) if self.time_limit else None
 
     def field_of(self, container_name: str) -> str:
         places = (field for field, each, _ in self.members() if each.name == container_name)
@@ -134,6 +204,12 @@ class Workload(Struct, frozen=True, kw_only=True):
         from hashlib import sha256
 
         return sha256(ascii([_non_defaults(self), place]).encode()).hexdigest()
+
+
+def parse_time_limit(text: object) -> float | None:
+    """Return the seconds, or None for `none`."""
+    word = checks.as_text(text, "time_limit", numbers=True)
+    return None if word.strip().lower() == NO_TIME_LIMIT else parse_duration(word, "time_limit")
 
 
 def changed_fields(value: Struct) -> dict[str, object]:

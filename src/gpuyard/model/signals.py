@@ -1,0 +1,27 @@
+"""The signal that warns a job of its end."""
+
+import re
+from typing import NamedTuple
+
+from gpuyard.model.errors import InvalidField, quote
+
+_NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
+
+
+class WarnSignal(NamedTuple):
+    number: int
+    # How long before the end it is sent, if that was given.
+    lead_seconds: int | None
+
+
+def parse_warn_signal(text: str) -> WarnSignal:
+    """Read `USR1`, `SIGUSR1@120` or `10@120`."""
+    from signal import Signals
+
+    numbers = {name: int(Signals[f"SIG{name}"]) for name in _NAMES}
+    numbers |= {str(number): number for number in numbers.values()}
+    match = re.fullmatch(r"(?:SIG)?(\w+)(?:@([0-9]{1,7})S?)?", text.strip().upper())
+    if not match or match[1] not in numbers:
+        remedy = f"Write USR1, or USR1@120 for 120 s ahead. The signals: {', '.join(_NAMES)}."
+        raise InvalidField("warn_signal", f"{quote(text)} is not a signal that can warn", remedy)
+    return WarnSignal(numbers[match[1]], None if match[2] is None else int(match[2]))
