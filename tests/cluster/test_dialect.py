@@ -8,7 +8,7 @@ import pytest
 from gpuyard.cluster import dialect, hami
 from gpuyard.cluster.config import Config, Defaults
 from gpuyard.cluster.scheduler import webhook
-from tests.cluster.conftest import decoded
+from tests.cluster.conftest import Scheduling, decoded
 from tests.support.kube import ROOT
 from tests.support.pods import container, init, pod
 
@@ -24,7 +24,7 @@ def admit(given, operation="CREATE"):
     review = decoded(
         {"request": {"uid": "u", "operation": operation, "object": given}}, webhook.Review
     )
-    response = webhook.review(review, Config(), lambda namespace, charge: "")["response"]
+    response = webhook.review(review, Config(), Scheduling().extender.view)["response"]
     patches = json.loads(response.get("patch", "[]"))
     return response | {"patch": {each["path"]: each.get("value") for each in patches}}
 

@@ -16,6 +16,17 @@ from gpuyard.placement.resolve import check_steps
 
 CONFIG_VERSION = 1
 Mode = Literal["shared", "whole", "dra"]
+# Node labels whose equal values mean closeness, closest first: NVLink, the network, the region.
+_TOPOLOGY_LABELS = (
+    "nvidia.com/gpu.clique",
+    "accelerator.topograph.run/domain",
+    *(f"fabric.topograph.run/tier-{tier}" for tier in range(3)),
+    *(f"network.topology.nvidia.com/{tier}" for tier in ("accelerator", "leaf", "spine")),
+    *(f"cloud.google.com/gce-topology-{tier}" for tier in ("subblock", "block")),
+    *(f"topology.k8s.aws/network-node-layer-{tier}" for tier in (3, 2, 1)),
+    "topology.kubernetes.io/zone",
+    "topology.kubernetes.io/region",
+)
 
 
 class NodeTerms(Struct, frozen=True, kw_only=True):
@@ -65,6 +76,19 @@ class Choosing(Struct, frozen=True, kw_only=True):
         return Steps(filters=self.filters, scores=self.scores, bind=self.bind)
 
 
+class Autoscaler(Struct, frozen=True, kw_only=True):
+    """What cluster-autoscaler is told, beyond the kubelet's slots."""
+
+    milli_requests: bool = True
+    full_after_seconds: float = 60
+    keep_above: float = 0.49
+
+    def __post_init__(self) -> None:
+        checks.check_seconds(self.full_after_seconds, "full_after_seconds", 0.1)
+        if not 0 <= self.keep_above <= 1:
+            raise InvalidField("keep_above", f"{self.keep_above} is not possible", "Use 0 to 1.")
+
+
 class Config(Struct, frozen=True, kw_only=True, dict=True):
     version: int = CONFIG_VERSION
     mode: Mode = "shared"
@@ -84,6 +108,8 @@ class Config(Struct, frozen=True, kw_only=True, dict=True):
     defaults: Defaults = Defaults()
     katalyst_units_per_gpu: int = 100
     vendors: dict[str, VendorTerms] = {}
+    topology_labels: tuple[str, ...] = _TOPOLOGY_LABELS
+    autoscaler: Autoscaler = Autoscaler()
 
     def __post_init__(self) -> None:
         NodeTerms(**{name: getattr(self, name) for name in NodeTerms.__struct_fields__})
@@ -115,6 +141,11 @@ class Config(Struct, frozen=True, kw_only=True, dict=True):
         if found.mode == "whole":
             return replace(found, split_count=1, memory_scaling=1, compute_scaling=1)
         return found
+
+    @staticmethod
+    def cards_resource(vendor: str) -> str:
+        """Return the node resource by which other schedulers count a vendor's idle cards."""
+        return f"gpuyard.io/{vendor}-cards"
 
     def choosing(self, vendor: str) -> Choosing:
         return self.resources.get(self.rows[vendor].resources.count, _USUAL)

@@ -25,6 +25,13 @@ class Reference(Wire, kw_only=True):
     resource_claim_name: str = ""
 
 
+def _seconds(timestamp: str | None) -> float | None:
+    try:
+        return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
+    except (ValueError, OverflowError):
+        return None
+
+
 class Metadata(Wire, kw_only=True):
     name: str = ""
     namespace: str = ""
@@ -39,10 +46,12 @@ class Metadata(Wire, kw_only=True):
     @property
     def created_at(self) -> float | None:
         """The time of its creation, in seconds since the epoch."""
-        try:
-            return datetime.fromisoformat(self.creation_timestamp or "").timestamp()
-        except (ValueError, OverflowError):
-            return None
+        return _seconds(self.creation_timestamp)
+
+    @property
+    def deleted_by(self) -> float | None:
+        """The end of its grace period, if it is being deleted."""
+        return _seconds(self.deletion_timestamp)
 
     @property
     def owner_uids(self) -> list[str]:
@@ -68,11 +77,17 @@ class SecurityContext(Wire, kw_only=True):
     privileged: bool | None = None
 
 
+class Port(Wire, kw_only=True):
+    host_port: int = 0
+    protocol: str = "TCP"
+
+
 class Container(Wire, kw_only=True):
     name: str = ""
     image: str = ""
     env: list[Variable] = []
     resources: Resources = field(default_factory=Resources)
+    ports: list[Port] = []
     restart_policy: str | None = None
     readiness_probe: Wire | None = None
     security_context: SecurityContext | None = None
@@ -86,12 +101,88 @@ class Container(Wire, kw_only=True):
         return bool(self.security_context and self.security_context.privileged)
 
 
+class Requirement(Wire, kw_only=True):
+    key: str = ""
+    # In place of the key, in a quota's scope selector.
+    scope_name: str = ""
+    operator: str = ""
+    values: list[str] | None = None
+
+
+class Selector(Wire, kw_only=True):
+    """A label selector, a node selector's term or a scope selector."""
+
+    match_labels: dict[str, str] = {}
+    match_expressions: list[Requirement] = []
+    match_fields: list[Requirement] = []
+
+
+class NodeSelector(Wire, kw_only=True):
+    node_selector_terms: list[Selector] | None = None
+
+
+class PodTerm(Wire, kw_only=True):
+    label_selector: Selector | None = None
+    topology_key: str = ""
+    namespaces: list[str] = []
+    namespace_selector: Selector | None = None
+
+
+class Preference(Wire, kw_only=True):
+    """A weighted term. That of a node affinity is in `preference`."""
+
+    weight: int = 1
+    preference: Selector = field(default_factory=Selector)
+    pod_affinity_term: PodTerm = field(default_factory=PodTerm)
+
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class NodeAffinity(Wire, kw_only=True):
+    required: NodeSelector | None = field(default=None, name=_REQUIRED)
+    preferred: list[Preference] = field(default_factory=list, name=_PREFERRED)
+
+
+class PodAffinity(Wire, kw_only=True):
+    required: list[PodTerm] = field(default_factory=list, name=_REQUIRED)
+    preferred: list[Preference] = field(default_factory=list, name=_PREFERRED)
+
+
+class Affinity(Wire, kw_only=True):
+    node_affinity: NodeAffinity = field(default_factory=NodeAffinity)
+    pod_affinity: PodAffinity = field(default_factory=PodAffinity)
+    pod_anti_affinity: PodAffinity = field(default_factory=PodAffinity)
+
+
+class Spread(Wire, kw_only=True):
+    when_unsatisfiable: str = ""
+
+
+class Taint(Wire, kw_only=True):
+    """A node's taint or, with an operator, a pod's toleration."""
+
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+    operator: str = ""
+
+
 class PodSpec(Wire, kw_only=True):
     containers: list[Container] = []
     init_containers: list[Container] = []
     node_name: str = ""
     scheduler_name: str = ""
     priority: int = 0
+    priority_class_name: str = ""
+    preemption_policy: str = ""
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = field(default_factory=Affinity)
+    tolerations: list[Taint] = []
+    topology_spread_constraints: list[Spread] = []
+    overhead: Quantities = {}
+    resources: Resources = field(default_factory=Resources)
     active_deadline_seconds: int | None = None
     restart_policy: str = "Always"
     termination_grace_period_seconds: int = 30
@@ -103,6 +194,7 @@ class PodSpec(Wire, kw_only=True):
 class PodStatus(Wire, kw_only=True):
     phase: str = ""
     reason: str = ""
+    nominated_node_name: str = ""
     resource_claim_statuses: list[Reference] = []
 
 
@@ -165,23 +257,61 @@ class Pod(Object, kw_only=True):
             amount = quantity(container.resources.requests.get(resource, 0)) or Decimal()
             peak = max(peak, lasting + amount)
             lasting += 0 if role == "init" else amount
-        return peak
+        peak = quantity(self.spec.resources.requests.get(resource, 0)) or peak
+        return peak + (quantity(self.spec.overhead.get(resource, 0)) or 0)
 
 
 class NodeStatus(Wire, kw_only=True):
     allocatable: Quantities = {}
+    capacity: Quantities = {}
+
+
+class NodeSpec(Wire, kw_only=True):
+    taints: list[Taint] = []
+    unschedulable: bool = False
 
 
 class Node(Object, kw_only=True):
+    spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
 
 
 class QuotaSpec(Wire, kw_only=True):
     hard: Quantities = {}
+    scopes: list[str] = []
+    scope_selector: Selector = field(default_factory=Selector)
+
+
+class QuotaStatus(Wire, kw_only=True):
+    used: Quantities = {}
 
 
 class Quota(Object, kw_only=True):
     spec: QuotaSpec = field(default_factory=QuotaSpec)
+    status: QuotaStatus = field(default_factory=QuotaStatus)
+
+
+class BudgetSpec(Wire, kw_only=True):
+    selector: Selector | None = None
+
+
+class BudgetStatus(Wire, kw_only=True):
+    disruptions_allowed: int = 0
+
+
+class Budget(Object, kw_only=True):
+    """A PodDisruptionBudget."""
+
+    spec: BudgetSpec = field(default_factory=BudgetSpec)
+    status: BudgetStatus = field(default_factory=BudgetStatus)
+
+
+class LeaseSpec(Wire, kw_only=True):
+    holder_identity: str = ""
+
+
+class Lease(Object, kw_only=True):
+    spec: LeaseSpec = field(default_factory=LeaseSpec)
 
 
 def segment(name: str) -> str:

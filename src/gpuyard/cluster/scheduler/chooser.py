@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from gpuyard.clients.kube import objects
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish
-from gpuyard.cluster.scheduler.quotas import charge_of_grants
-from gpuyard.cluster.scheduler.state import NO_AGENT, NodeState, State, needs_of
+from gpuyard.cluster.scheduler.nodes import NO_AGENT, NodeState, needs_of
+from gpuyard.cluster.scheduler.quotas import charge_of_grants, traits_of
+from gpuyard.cluster.scheduler.state import State
 from gpuyard.model.checks import check_choice
 from gpuyard.model.requests import Request
 from gpuyard.placement.allocator import place_together
@@ -68,7 +69,7 @@ class Chooser:
     def choose(
         self, pod: objects.Pod, wish: Wish, names: Sequence[str]
     ) -> Placement | dict[str, Lack]:
-        state, needs, namespace = self._state, needs_of(pod), pod.metadata.namespace
+        state, needs, traits = self._state, needs_of(self._state.amounts_of(pod)), traits_of(pod)
         self.learn(pod.metadata.uid, needs, wish)
         is_particular = wish.nics or any(each.device_ids for each in wish.requests)
         doubtful = names if is_particular else state.choosy and state.choosy.intersection(names)
@@ -90,9 +91,13 @@ class Chooser:
                 break
             host = state.nodes[found.node].host
             assert host
-            if not state.quotas.limit(namespace):
+            if not state.quotas.limits_on(traits):
                 return found
-            if not (over := state.quotas.excess(namespace, charge_of_grants(found.grants, host))):
+            if not (
+                over := state.quotas.excess(
+                    traits, charge_of_grants(found.grants, host), state.quotas.used
+                )
+            ):
                 return found
             # A whole card or a percentage costs less on a smaller model.
             excess = over

@@ -13,9 +13,9 @@ from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import wish_of
+from gpuyard.cluster.scheduler.admission import ClusterView
 from gpuyard.cluster.scheduler.chooser import SHUNNED, Chooser, Lack, obstacle
 from gpuyard.cluster.scheduler.preemption import victims_on
-from gpuyard.cluster.scheduler.quotas import Quotas
 from gpuyard.cluster.scheduler.requeue import Requeuer, requeue_pod
 from gpuyard.cluster.scheduler.state import BOUND_SECONDS, State
 from gpuyard.ledger.timings import Timings
@@ -62,7 +62,8 @@ class PreemptArgs(Struct, rename="pascal"):
 class Extender:
     def __init__(self, api: Api, config: Config) -> None:
         self.config, self._api = config, api
-        self.state, self.lock = State(Quotas(config.rows)), threading.Lock()
+        self.state, self.lock = State(config), threading.Lock()
+        self.view = ClusterView(self.state, self.lock)
         self.chooser = Chooser(self.state, config)
         self._requeuer = Requeuer()
         self.is_ready = False

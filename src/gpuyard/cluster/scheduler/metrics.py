@@ -1,7 +1,7 @@
 """The scheduler's metrics: its queue, its decisions, and what it counts as granted."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from gpuyard import __version__
 from gpuyard.clients.kube import objects
@@ -58,7 +58,7 @@ class SchedulerMetrics:
             for result, count in extender.bindings.items():
                 page.add(families.BINDINGS, count, result)
             nodes = list(extender.state.fleet.row_of) if extender.is_ready else []
-            quotas = list(extender.state.quotas.rows()) if nodes and self._hami_names else []
+            quotas = list(self._quota_rows()) if nodes and self._hami_names else []
         for name in nodes:
             with extender.lock:  # One at a time, so that decisions go on.
                 self._add_node(page, name)
@@ -67,6 +67,16 @@ class SchedulerMetrics:
             facts = {"namespace": namespace, "quota_name": resource, "limit": str(limit)}
             names.add(facts, resource_quota_used=used, resource_quota_limit=limit)
         return page
+
+    def _quota_rows(self) -> Iterator[tuple[str, str, int, int]]:
+        """Yield the namespace, resource, amount used and limit of the tightest of each key."""
+        state, tightest = self._extender.state, {}
+        every = (limit for _, limits in state.quotas for limit in limits)
+        for limit in sorted(every, key=lambda limit: -limit.most):
+            tightest[limit.namespace, limit.name.partition(".")[2]] = limit
+        credit = state.without_holds()
+        for key, limit in tightest.items():
+            yield *key, state.quotas.used.under(limit) + credit.under(limit), limit.most
 
     def _add_node(self, page: Page, name: str) -> None:
         state = self._extender.state

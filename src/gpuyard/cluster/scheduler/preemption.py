@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gpuyard.clients.kube.objects import Pod
-from gpuyard.cluster.scheduler.quotas import charge_of_grants
-from gpuyard.cluster.scheduler.state import NodeState, State
+from gpuyard.cluster.scheduler.nodes import NodeState
+from gpuyard.cluster.scheduler.quotas import charge_of_grants, traits_of
+from gpuyard.cluster.scheduler.state import State
 from gpuyard.model.requests import Request
 from gpuyard.placement.allocator import place_together
 from gpuyard.placement.host import Use
@@ -34,7 +35,7 @@ def victims_on(
         charge = Counter(dict(charge_of_grants(placed, found.host)))
         for victim in filter(None, map(node.pods.get, {*given, *leaving})):
             charge.subtract(dict(victim.charge if victim.namespace == namespace else ()))
-        return not state.quotas.excess(namespace, tuple(charge.items()))
+        return not state.quotas.excess(traits_of(pod), tuple(charge.items()), state.quotas.used)
 
     lesser = [
         uid

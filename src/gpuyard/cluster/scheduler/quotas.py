@@ -1,15 +1,27 @@
-"""ResourceQuota on GPU memory and compute, whose keys Kubernetes stores but does not enforce."""
+"""ResourceQuota on GPU memory and compute.
+
+Kubernetes ignores the `limits.` form of these keys. For the `requests.` form it adds up what pods
+write, which leaves out whole cards, percentages and the number of devices.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
-from gpuyard.clients.kube.objects import Quota, quantity
+from msgspec import Struct
+
+from gpuyard.clients.kube.objects import Pod, Quota, Requirement, quantity
 from gpuyard.cluster.dialect import as_mib
+from gpuyard.cluster.scheduler.matching import meets, preferred_pod_terms
 from gpuyard.hardware.vendors import VENDORS, Vendors
 from gpuyard.model.requests import Grant, Request, Role
 from gpuyard.model.units import MIB
 from gpuyard.placement.host import Host
 
+# The scheduling gate that keeps a pod from another scheduler until its quota has room.
+GATE = "gpuyard.io/quota"
+# On a quota: the use of its `requests.` keys, whose place in the status is Kubernetes' own.
+USED = "gpuyard.io/used"
 # A quota's keys, by their usual names, with MiB or percent for each.
 Charge = tuple[tuple[str, int], ...]
 _MEMORY_KEYS = {name: f"limits.{vendor.resources.memory}" for name, vendor in VENDORS.items()}
@@ -61,70 +73,168 @@ def least_charge(requests: Sequence[Request]) -> Charge:
     return _at_peak(amounts())
 
 
+class Traits(Struct, frozen=True, cache_hash=True):
+    """What decides which quotas a pod counts toward."""
+
+    namespace: str
+    priority_class: str
+    has_deadline: bool
+    is_best_effort: bool
+    crosses_namespaces: bool
+
+    def are_in(self, scope: Requirement) -> bool:
+        return {
+            "Terminating": self.has_deadline,
+            "NotTerminating": not self.has_deadline,
+            "BestEffort": self.is_best_effort,
+            "NotBestEffort": not self.is_best_effort,
+            "CrossNamespacePodAffinity": self.crosses_namespaces,
+            "PriorityClass": meets(scope, self.priority_class or None),
+        }.get(scope.scope_name, False)
+
+
+_shared_traits = lru_cache(4096)(Traits)
+
+
+def traits_of(pod: Pod) -> Traits:
+    spec, affinity = pod.spec, pod.spec.affinity
+    every = (
+        spec.resources,
+        *(each.resources for each in (*spec.containers, *spec.init_containers)),
+    )
+    is_best_effort = not any(
+        quantity(given[name])
+        for each in every
+        for given in (each.requests, each.limits)
+        for name in ("cpu", "memory")
+        if name in given
+    )
+    terms = (
+        *affinity.pod_affinity.required,
+        *affinity.pod_anti_affinity.required,
+        *preferred_pod_terms(pod),
+    )
+    return _shared_traits(
+        pod.metadata.namespace,
+        spec.priority_class_name,
+        spec.active_deadline_seconds is not None,
+        is_best_effort,
+        any(term.namespaces or term.namespace_selector for term in terms),
+    )
+
+
+class Usage:
+    """Sums of charges, kept apart by traits so that any quota's scopes can be applied to them."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, dict[Traits, Counter[str]]] = {}
+
+    def add(self, traits: Traits, charge: Charge, sign: int = 1) -> None:
+        if charge:
+            own = self._sums.setdefault(traits.namespace, {})
+            used = own.get(traits) or own.setdefault(traits, Counter())
+            for key, amount in charge:
+                used[key] += sign * amount
+            if not any(used.values()):
+                del own[traits]
+            if not own:
+                del self._sums[traits.namespace]
+
+    def under(self, limit: "Limit") -> int:
+        own = self._sums.get(limit.namespace, {})
+        return sum(used[limit.key] for traits, used in own.items() if limit.applies_to(traits))
+
+
+class Limit(Struct, frozen=True, kw_only=True):
+    """One key of one quota."""
+
+    namespace: str
+    quota: str
+    scopes: list[Requirement]
+    key: str
+    # The key as the quota writes it.
+    name: str
+    most: int
+
+    def applies_to(self, traits: Traits) -> bool:
+        return all(map(traits.are_in, self.scopes))
+
+
 class Quotas:
     def __init__(self, vendors: Vendors) -> None:
-        # What this cluster calls each key.
-        self._names = {
-            keys[name]: f"limits.{resource}"
+        # The keys, by what this cluster calls them.
+        self._keys = {
+            f"{form}.{resource}": keys[name]
             for name, row in vendors.items()
+            for form in ("limits", "requests")
             for keys, resource in (
                 (_MEMORY_KEYS, row.resources.memory),
                 (_COMPUTE_KEYS, row.resources.compute),
             )
         }
-        # By namespace and UID: the quota's name, and its limits.
-        self._hard: dict[str, dict[str, tuple[str, dict[str, int]]]] = {}
-        self._used: dict[str, Counter[str]] = {}
+        # By namespace and UID, the quotas that have any of those keys.
+        self._known: dict[str, dict[str, tuple[Quota, list[Limit]]]] = {}
+        self.used = Usage()
         self.changes = 0
 
     def set(self, quota: Quota) -> None:
-        limits = {}
-        for key, name in self._names.items():
-            if name in quota.spec.hard:
-                amount = int(quantity(quota.spec.hard[name]) or 0)
-                limits[key] = as_mib(amount) if key in _MEMORY_KEYS.values() else amount
-        meta = quota.metadata
-        known = self._hard.setdefault(meta.namespace, {})
-        self.changes += known.get(meta.uid) != (meta.name, limits)
-        known[meta.uid] = meta.name, limits
+        meta, spec, limits = quota.metadata, quota.spec, []
+        scopes = [Requirement(scope_name=name, operator="Exists") for name in spec.scopes]
+        scopes += spec.scope_selector.match_expressions
+        for name in sorted(spec.hard.keys() & self._keys.keys()):
+            key, amount = self._keys[name], int(quantity(spec.hard[name]) or 0)
+            limit = Limit(
+                namespace=meta.namespace,
+                quota=meta.name,
+                scopes=scopes,
+                key=key,
+                name=name,
+                most=as_mib(amount) if key in _MEMORY_KEYS.values() else amount,
+            )
+            limits.append(limit)
+        known = self._known.setdefault(meta.namespace, {})
+        _, before = known.pop(meta.uid, (None, []))
+        self.changes += before != limits
+        if limits:
+            known[meta.uid] = quota, limits
 
     def remove(self, quota: Quota) -> None:
-        self._hard.get(quota.metadata.namespace, {}).pop(quota.metadata.uid, None)
+        self._known.get(quota.metadata.namespace, {}).pop(quota.metadata.uid, None)
         self.changes += 1
 
     def keep(self, uids: Iterable[str]) -> None:
         kept = frozenset(uids)
         self.changes += 1
-        for namespace, quotas in self._hard.items():
-            self._hard[namespace] = {uid: each for uid, each in quotas.items() if uid in kept}
+        for namespace, quotas in self._known.items():
+            self._known[namespace] = {uid: each for uid, each in quotas.items() if uid in kept}
 
-    def add(self, namespace: str, charge: Charge, sign: int) -> None:
-        if charge:
-            used = self._used.setdefault(namespace, Counter())
-            used.update({key: sign * amount for key, amount in charge})
-            if not any(used.values()):
-                del self._used[namespace]
+    def __iter__(self) -> Iterator[tuple[Quota, list[Limit]]]:
+        return (each for quotas in self._known.values() for each in quotas.values())
 
-    def rows(self) -> Iterator[tuple[str, str, int, int]]:
-        """Yield the namespace, resource, amount used and tightest limit of each quota key."""
-        for namespace, quotas in self._hard.items():
-            every = [limits for _, limits in quotas.values()]
-            used = self._used.get(namespace, Counter())
-            for key in {key for limits in every for key in limits}:
-                least = min(limits[key] for limits in every if key in limits)
-                yield namespace, self._names[key].removeprefix("limits."), used[key], least
+    def limits_on(self, traits: Traits) -> list[Limit]:
+        quotas = self._known.get(traits.namespace, {}).values()
+        return [limit for _, limits in quotas for limit in limits if limit.applies_to(traits)]
 
-    def limit(self, namespace: str) -> bool:
-        return any(limits for _, limits in self._hard.get(namespace, {}).values())
-
-    def excess(self, namespace: str, charge: Charge) -> str:
-        """Say which quota the charge would exceed, or return nothing."""
-        used = self._used.get(namespace, Counter())
-        for name, limits in self._hard.get(namespace, {}).values():
-            for key, amount in charge:
-                if key in limits and used[key] + amount > limits[key]:
+    def excess(self, traits: Traits, charge: Charge, *usages: Usage) -> str:
+        """Say which quota the charge would exceed on top of these usages, or return nothing."""
+        for limit in self.limits_on(traits):
+            if amount := dict(charge).get(limit.key):
+                used = sum(usage.under(limit) for usage in usages)
+                if used + amount > limit.most:
                     return (
-                        f"exceeded quota {name}: {self._names[key]} needs {amount}, "
-                        f"with {used[key]} of {limits[key]} used"
+                        f"exceeded quota {limit.quota}: {limit.name} needs {amount}, "
+                        f"with {used} of {limit.most} used"
                     )
         return ""
+
+
+def status_patch(quota: Quota, used: dict[str, int]) -> dict[str, object]:
+    """Return the change that makes the quota show this use of its keys. Empty if it does."""
+    patch: dict[str, object] = {}
+    own = {name: amount for name, amount in used.items() if name.startswith("limits.")}
+    if any(quantity(quota.status.used.get(name, -1)) != amount for name, amount in own.items()):
+        patch["status"] = {"used": {name: str(amount) for name, amount in own.items()}}
+    text = ", ".join(f"{name}: {amount}" for name, amount in used.items() if name not in own)
+    if text != quota.metadata.annotations.get(USED, ""):
+        patch["metadata"] = {"annotations": {USED: text or None}}
+    return patch

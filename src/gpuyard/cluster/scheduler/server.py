@@ -26,8 +26,7 @@ from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish, wish_of
 from gpuyard.cluster.scheduler import metrics, requeue, webhook
 from gpuyard.cluster.scheduler.extender import BindArgs, Extender, FilterArgs, PreemptArgs
-from gpuyard.cluster.scheduler.quotas import Charge
-from gpuyard.cluster.scheduler.state import needs_of
+from gpuyard.cluster.scheduler.nodes import needs_of
 from gpuyard.cluster.service import in_background, log
 from gpuyard.metrics.endpoint import Endpoint
 from gpuyard.model.errors import InvalidField, InvalidInput
@@ -54,7 +53,7 @@ def follow_cluster(api: Api, extender: Extender) -> None:
         if not extender.is_ready and len(earlier) < _PODS_TO_LEARN_FROM:
             with suppress(InvalidField):
                 if (wish := wish_of(pod, extender.config)).requests:
-                    earlier.append((pod.metadata.uid, needs_of(pod), wish))
+                    earlier.append((pod.metadata.uid, needs_of(state.amounts_of(pod)), wish))
 
     def locked(work: Callable[[T], object]) -> Callable[[T], None]:
         def run(value: T) -> None:
@@ -101,7 +100,7 @@ def follow_cluster(api: Api, extender: Extender) -> None:
         Follower(
             kind=objects.Pod,
             changed=pod_changed,
-            gone=lambda pod: state.release(pod.metadata.uid),
+            gone=lambda pod: state.pod_gone(pod.metadata.uid),
             listed=state.pods_listed,
         ),
     )
@@ -166,11 +165,9 @@ def extender_app(extender: Extender) -> Starlette:
 
 
 def _mutate(extender: Extender) -> Route:
-    def excess(namespace: str, charge: Charge) -> str:
-        with extender.lock:
-            return extender.state.quotas.excess(namespace, charge)
-
-    return route("/mutate", webhook.Review, lambda x: webhook.review(x, extender.config, excess))
+    return route(
+        "/mutate", webhook.Review, lambda x: webhook.review(x, extender.config, extender.view)
+    )
 
 
 def webhook_app(extender: Extender) -> Starlette:
@@ -207,6 +204,7 @@ def serve(
     address: str,
     tls: tuple[str, str, str] | None,
     endpoint: Endpoint | None = None,
+    lease: str | None = None,
 ) -> None:
     """Run the extender and the webhook. `tls` is the webhook's address, certificate and key."""
     extender, opened = Extender(api, config), listen(address, "--listen")

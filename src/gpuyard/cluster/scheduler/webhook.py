@@ -1,6 +1,6 @@
 """Admission: refuse what cannot mean anything, fill in the rest, and send the pod to us."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -10,7 +10,8 @@ from gpuyard.backends.kubernetes.annotations import GRANT
 from gpuyard.clients.kube.objects import Pod, quantity
 from gpuyard.cluster import dialect, hami
 from gpuyard.cluster.config import Config
-from gpuyard.cluster.scheduler.quotas import Charge, least_charge
+from gpuyard.cluster.scheduler.admission import ClusterView
+from gpuyard.cluster.scheduler.quotas import least_charge
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.errors import GpuyardError, InvalidField
 from gpuyard.model.requests import Request
@@ -64,14 +65,14 @@ class Review(Struct):
     request: _Asked
 
 
-def review(given: Review, config: Config, excess: Callable[[str, Charge], str]) -> dict[str, Any]:
+def review(given: Review, config: Config, cluster: ClusterView) -> dict[str, Any]:
     response: dict[str, object] = {"uid": given.request.uid, "allowed": True}
     try:
         if given.request.operation == "CREATE":
             pod = msgspec.json.decode(given.request.object, type=Pod)
             pod.metadata.namespace = given.request.namespace or pod.metadata.namespace
             storage = msgspec.json.decode(given.request.object, type=_StoredPod).spec
-            patches, warnings = _admit(pod, storage, config, excess)
+            patches, warnings = _admit(pod, storage, config, cluster)
             response["warnings"] = [f"gpuyard: {each}" for each in warnings[:_MOST_WARNINGS]]
             if patches:
                 response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patches)}
@@ -85,7 +86,7 @@ def review(given: Review, config: Config, excess: Callable[[str, Charge], str]) 
 
 
 def _admit(
-    pod: Pod, storage: _Storage, config: Config, excess: Callable[[str, Charge], str]
+    pod: Pod, storage: _Storage, config: Config, cluster: ClusterView
 ) -> tuple[list[Patch], list[str]]:
     if pod.metadata.labels.get(IGNORE_LABEL) == "ignore":
         return [], []
@@ -105,7 +106,7 @@ def _admit(
     if pod.spec.node_name and has_share:
         remedy = "Use a nodeSelector on kubernetes.io/hostname."
         raise InvalidField("spec.nodeName", "skips the scheduler, which grants shares", remedy)
-    if over := excess(pod.metadata.namespace, least_charge(wish.requests)):
+    if over := cluster.excess(pod, least_charge(wish.requests)):
         raise GpuyardError(over)
     if not pod.spec.node_name:
         patches.append({"op": "add", "path": "/spec/schedulerName", "value": config.scheduler_name})
