@@ -17,7 +17,7 @@ def test_version_2_snapshot():
     assert facts == [(True, 0), (False, 70)]
 
 
-@pytest.mark.parametrize(("version", "overbook_status"), [("v1", 0), ("v2", 2)])
+@pytest.mark.parametrize(("version", "overbook_status"), [("v1", 0), ("v2", 2), ("v3", 2)])
 def test_rules(cli, version, overbook_status):
     write_rules((SAMPLES / version / "rules.toml").read_text())
     assert "may hold 2 devices at once" in cli("run", "--gpus", 3, "true", status=2).stderr

@@ -2,13 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
 from gpuyard.model.requests import Grant, Isolation, Request
 from gpuyard.placement.affinity import mask_of
 from gpuyard.placement.binders import BINDERS, Choice
-from gpuyard.placement.filters import ALWAYS, EVEN_IF_OVERBOOKING, FILTERS, Rejection, units_for
+from gpuyard.placement.filters import (
+    ALWAYS,
+    EVEN_IF_OVERBOOKING,
+    FILTERS,
+    IGNORE_USE,
+    Filter,
+    Rejection,
+    units_for,
+)
 from gpuyard.placement.host import IDLE, OWN_HOLDER, Host, Slot, Use, Uses
 from gpuyard.placement.pools import (
     Pool,
@@ -34,24 +43,46 @@ def place(
     if host.planned and len(_singly(host, request)) > 1:
         return place_together(host, uses, [request], scored_on)
     rejections = reject(host, uses, request)
-    never = {device_id for device_id, rejection in rejections.items() if rejection.permanent}
-    eligible: Pool = [slot for slot in host.slots if slot.device.id not in never]
     if request.count is None:
-        return _place_all(host, uses, request, eligible, rejections)
-    eligible = without_integrated(request, request.count, eligible, rejections)
-    free = [slot for slot in eligible if slot.device.id not in rejections]
-    search = Search(host, request, request.count, eligible, free, uses)
-    if len(free) >= search.count:
+        return _place_all(host, uses, request, _eligible(host, rejections), rejections)
+    search = _search(host, uses, request, request.count, rejections)
+    if len(search.free) >= search.count:
         chosen = _choose(search, uses if scored_on is None else scored_on)
         if chosen:
             return tuple(_grant(host.slots[at], uses, request) for at in sorted(chosen))
     return _refusal(search, rejections)
 
 
+def fits(host: Host, uses: Uses, requests: Sequence[Request]) -> bool:
+    """Whether `place_together` would succeed. For the usual request no devices are chosen."""
+    if len(requests) != 1 or host.planned or requests[0].strict or not requests[0].count:
+        return not isinstance(place_together(host, uses, requests), Refusal)
+    request = requests[0]
+    search = _search(host, uses, request, requests[0].count, reject(host, uses, request))
+    return len(search.free) >= search.count and any(
+        suffices(search, family) for family in families_in(search.free, request).values()
+    )
+
+
+def _eligible(host: Host, rejections: Mapping[str, Rejection]) -> Pool:
+    never = {device_id for device_id, rejection in rejections.items() if rejection.permanent}
+    return [slot for slot in host.slots if slot.device.id not in never] if never else host.slots
+
+
+def _search(
+    host: Host, uses: Uses, request: Request, count: int, rejections: dict[str, Rejection]
+) -> Search:
+    eligible = without_integrated(request, count, _eligible(host, rejections), rejections)
+    free = [slot for slot in eligible if slot.device.id not in rejections]
+    return Search(host, request, count, eligible, free, uses)
+
+
 def place_together(
     host: Host, uses: Uses, requests: Sequence[Request], scored_on: Uses | None = None
 ) -> tuple[Grant, ...] | Refusal:
     """Place all of a workload's containers, or none."""
+    if len(requests) == 1 and requests[0].role != "init" and not host.planned:
+        return place(host, uses, requests[0], scored_on)
     if not (host.planned and any(each.may_make_partitions for each in requests)):
         return _in_turn(host, uses, requests, scored_on)
     # Partitions that are yet to be made overlap, so each is placed by itself, the largest first.
@@ -131,10 +162,28 @@ def _in_turn(
 
 def reject(host: Host, uses: Uses, request: Request) -> dict[str, Rejection]:
     """Return the first reason against each device that has one."""
+    rejections, slots, steps = _screen(host, request)
+    return rejections | _filter(slots, steps, uses, request)
+
+
+@lru_cache(64)
+def _screen(host: Host, request: Request) -> tuple[dict[str, Rejection], Pool, list[Filter]]:
+    """Run the filters that ignore use. Return their rejections, and the slots and filters left.
+
+    The queue tries one request on many states of a host.
+    """
     names = EVEN_IF_OVERBOOKING if request.overbook else ALWAYS.union(request.steps.filters)
-    steps = [step for name, step in FILTERS.items() if name in names]
+    chosen = [name for name in FILTERS if name in names]
+    rejections = _filter(host.slots, [FILTERS[x] for x in chosen if x in IGNORE_USE], {}, request)
+    slots = [slot for slot in host.slots if slot.device.id not in rejections]
+    return rejections, slots, [FILTERS[name] for name in chosen if name not in IGNORE_USE]
+
+
+def _filter(
+    slots: Pool, steps: Sequence[Filter], uses: Uses, request: Request
+) -> dict[str, Rejection]:
     rejections = {}
-    for slot in host.slots:
+    for slot in slots:
         use = uses.get(slot.device.id, IDLE)
         for step in steps:
             if rejection := step(slot, use, request):
@@ -162,6 +211,10 @@ def _place_all(
 def _choose(search: Search, uses: Uses) -> Sequence[int]:
     host, request = search.host, search.request
     bind = BINDERS["affinity" if request.strict else request.steps.bind]
+    if len(search.free) == search.count and not request.strict:
+        families = families_in(search.free, request)
+        is_enough = len(families) == 1 and suffices(search, search.free)
+        return [slot.position for slot in search.free] if is_enough else ()
     for tier in tiers(search):
         found = []
         for pool in tier:

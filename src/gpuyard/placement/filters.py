@@ -154,6 +154,8 @@ def _room(slot: Slot, use: Use, request: Request) -> Rejection | None:
 def _users(use: Use) -> str:
     is_unseen = use.outside_bytes and not use.strays
     outside = use.outside_holders or (("an unseen program",) if is_unseen else ())
+    if not (outside or use.strays):
+        return _some(use.holders)
     parts = [
         _some(use.holders),
         use.strays and f"{_some(use.strays)} outside its grant",
@@ -163,6 +165,8 @@ def _users(use: Use) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return names[0]
     names = list(dict.fromkeys(names))
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -206,4 +210,6 @@ FILTERS: dict[str, Filter] = {
 }
 # No setting can switch these off: they keep the request's meaning and the ledger's promise.
 ALWAYS = frozenset({"selected", "size", "health", "room"})
+# These judge the device alone, and come first.
+IGNORE_USE = frozenset({"selected", "size", "no-display", "no-partitions", "health"})
 EVEN_IF_OVERBOOKING = frozenset({"selected", "size", "health"})

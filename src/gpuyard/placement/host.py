@@ -159,7 +159,7 @@ class Host:
 
     def book(self, uses: dict[str, Use], grants: Sequence[Grant], holder: str) -> None:
         for grant in at_peak(grants):
-            for device_id, whole in self._affected(grant):
+            for device_id, whole in self.affected(grant):
                 use = uses.get(device_id, IDLE)
                 uses[device_id] = replace(
                     use,
@@ -187,7 +187,8 @@ class Host:
             parts[grant.card_id] = memory, compute + (grant.compute_percent or 0) / 100
         return sum(min(max(each), 1) for each in parts.values())
 
-    def _affected(self, grant: Grant) -> Iterator[tuple[str, bool]]:
+    def affected(self, grant: Grant) -> Iterator[tuple[str, bool]]:
+        """Yield the id of each device that a grant takes from, and whether it takes all of it."""
         if grant.place:
             ids = {grant.device_id, *self.overlapping(grant.card_id, grant.place)}
             yield from ((each, True) for each in ids if each in self.by_id)

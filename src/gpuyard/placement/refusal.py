@@ -20,11 +20,13 @@ class Refusal(Struct, frozen=True, kw_only=True):
     rule: str = ""
     # The rule is its owner's cap, which no device has a part in.
     is_capped: bool = False
+    # The rule is the whole reason, as it is for a cap. It is about the host or the queue.
+    is_rule_alone: bool = False
     # Enough devices are free, but strict mode waits for closer ones.
     awaits_closer: bool = False
 
     def reasons(self) -> dict[str, str]:
-        if self.is_capped:
+        if self.is_capped or self.is_rule_alone:
             return {key: self.rule for key, _ in self._shown()}
         suitable = Rejection("suitable" if self.permanent else "enough room")
         return {key: self.rejections.get(x.device.id, suitable).reason for key, x in self._shown()}
@@ -54,7 +56,7 @@ class Refusal(Struct, frozen=True, kw_only=True):
 
     def describe(self) -> str:
         """Return one line, in which devices with the same reason stand together."""
-        if self.is_capped:
+        if self.is_capped or self.is_rule_alone:
             return self.rule
         by_reason: dict[str, list[str]] = {}
         shown = dict(self._shown())
@@ -70,7 +72,9 @@ class Refusal(Struct, frozen=True, kw_only=True):
 
     def error(self) -> Refused:
         wanted, why = self.request.describe(), self.describe()
-        if not self.host.slots:
+        if self.is_rule_alone:
+            wanted = "this workload"
+        elif not self.host.slots:
             states = self.host.inventory.vendors
             why = "; ".join(
                 f"{x.vendor}: {x.reason}" for x in states if x.state != "absent" and x.reason
@@ -84,7 +88,7 @@ class Refusal(Struct, frozen=True, kw_only=True):
             never = NeverFits(
                 f"{wanted} can never fit on this host ({why})",
                 "Ask for less, or ask the administrator."
-                if self.is_capped
+                if self.is_capped or self.is_rule_alone
                 else "Change the request; `gpuyard devices` lists what there is.",
                 self.reasons(),
             )

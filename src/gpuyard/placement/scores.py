@@ -47,4 +47,5 @@ SCORES: dict[str, Score] = {
     "largest": lambda slot, use, request: (slot.capacity_bytes or 0) >> 30,
     "smallest": lambda slot, use, request: -((slot.capacity_bytes or 0) >> 30),
     "least-held": _least_held,
+    "most-held": lambda slot, use, request: -_least_held(slot, use, request),
 }

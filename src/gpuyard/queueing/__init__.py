@@ -1,1 +1,1 @@
-"""The queue's order and each user's quotas, as pure functions."""
+"""How the queue decides, as pure functions that the real scheduler and `replay` both call."""

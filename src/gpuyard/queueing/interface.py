@@ -40,18 +40,6 @@ class Admission(Struct, frozen=True):
     grants: tuple[Grant, ...]
 
 
-class Schedule(Struct, frozen=True, kw_only=True):
-    admitted: list[Admission] = []
-    # By entry id.
-    refused: dict[str, Refusal] = {}
-    # Waiters and bookings whose `turn` has changed, to be stored by whoever made the pass.
-    changed: list[Entry] = []
-    # By device id, the id of the waiter that it is kept for.
-    kept: dict[str, str] = {}
-    # When the mere passing of time could change the answer.
-    valid_until: float | None = None
-
-
 class Expectation(Struct, frozen=True, kw_only=True):
     """What is foreseen for a waiter, or for a booking, which has only an end."""
 
@@ -61,3 +49,17 @@ class Expectation(Struct, frozen=True, kw_only=True):
     ends_at: float | None = None
     end_is_firm: bool = False
     device_ids: tuple[str, ...] = ()
+
+
+class Schedule(Struct, frozen=True, kw_only=True):
+    admitted: list[Admission] = []
+    # By entry id.
+    refused: dict[str, Refusal] = {}
+    # Waiters and bookings whose `turn` has changed, to be stored by whoever made the pass.
+    changed: list[Entry] = []
+    # By device id, the id of the waiter that it is kept for. Some of them may be in use.
+    kept: dict[str, str] = {}
+    # By entry id, what is foreseen for the waiters that room is kept for.
+    reserved: dict[str, Expectation] = {}
+    # When the mere passing of time could change the answer.
+    valid_until: float | None = None

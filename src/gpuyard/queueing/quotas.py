@@ -78,6 +78,13 @@ class Account:
     def _excess(self, requests: Sequence[Request], grants: Sequence[Grant]) -> Refusal | None:
         return self._refusal(requests, len(self._cards | {x.card_id for x in grants}), grants)
 
+    def has_room_for(self, entry: Entry) -> bool:
+        """Whether the cap allows a booking as it is placed, or a waiter once others have gone."""
+        if entry.grants is not None:
+            return not self._excess(entry.requests, entry.grants)
+        alone = place_together(self._host, self._own_uses, entry.requests)
+        return not isinstance(self.within_cap(self._own_uses, entry.requests, alone), Refusal)
+
     def _refusal(
         self, requests: Sequence[Request], cards: int, grants: Sequence[Grant]
     ) -> Refusal | None:
@@ -105,12 +112,18 @@ class Account:
 
 
 class Accounts(dict[int, Account]):
-    """Each user's account, by uid. A cluster's pods have quotas of their own."""
+    """Each user's account, by uid. A cluster's pods have quotas of their own.
 
-    def __init__(self, host: Host, rules: Rules, bookings: Iterable[Entry]) -> None:
+    Preemptible work may exceed a cap, and takes nothing from what its owner's other work may have.
+    """
+
+    def __init__(
+        self, host: Host, rules: Rules, bookings: Iterable[Entry], *, with_preemptible: bool = False
+    ) -> None:
         self._host, self._rules = host, rules
-        for entry in (each for each in bookings if not each.holder.pods_folder):
-            self[entry.owner_uid].add(entry.grants or ())
+        for entry in bookings:
+            if not entry.holder.pods_folder and (with_preemptible or not entry.preemptible):
+                self[entry.owner_uid].add(entry.grants or ())
 
     def __missing__(self, uid: int) -> Account:
         return self.setdefault(uid, Account(self._host, uid, self._rules.of(uid)))
@@ -125,13 +138,17 @@ def _without(request: Request, device_ids: Sequence[str]) -> Request:
 
 
 def place_alone(
-    inventory: Inventory, rules: Rules, uid: int, requests: Sequence[Request]
+    inventory: Inventory,
+    rules: Rules,
+    uid: int,
+    requests: Sequence[Request],
+    preemptible: bool = False,
 ) -> Placed:
     """Place requests on an idle host.
 
-    A card out of service does not hide that the cap is too low.
+    A card out of service does not hide that the cap is too low. Preemptible work has no cap.
     """
-    host, allowance = Host(inventory), rules.of(uid)
+    host, allowance = Host(inventory), Allowance() if preemptible else rules.of(uid)
     placed = place_together(host, {}, requests)
     if allowance.is_capped and isinstance(placed, Refusal) and not placed.permanent:
         host = Host(replace(inventory, devices=tuple(map(_mended, inventory.devices))))
