@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gpuyard
 from tests.support import gpu, scenarios
-from tests.support.scenarios import alone, busy, ranks
+from tests.support.scenarios import alone, busy, containers, ranks
 
 ROUNDS, STARTS = 5, 300
 STEPS = {
@@ -50,6 +50,10 @@ def report_shares(play):
                 results = play(ranks(percent, count, **options), *others)
                 beside = f"{title}, beside busy {rest}s"
                 report_ranks(beside, results, count, percent or "no share", least_percent, rest)
+        title = f"{count} ranks as the containers of one workload"
+        job = containers(*(alone(20, card, ranks=count) for card in range(count)))
+        results = play(*job, *(busy(80, card) for card in range(count)))
+        report_ranks(f"{title}, beside busy 80s", results, count, 20, 20 * 2 / 3, 80)
         title = f"{count} ranks as separate workloads"
         results = play(*(alone(30, card, strict=True, ranks=count) for card in range(count)))
         report_ranks(f"{title}, strict", results, count, 30, 20)

@@ -7,7 +7,10 @@ import pytest
 
 from tests.support.cli import eventually
 from tests.support.engines import IMAGE
+from tests.support.scenarios import Result
 from tests.support.shares import Running
+
+STRICT_30 = {"compute": 30, "strict_compute": True}
 
 
 @pytest.fixture
@@ -84,6 +87,27 @@ def test_between_a_container_and_a_local_job(cli, rig, inside):
     local = cli.start("run", *rig.flags(), "--gpu-compute", "70", *rig.virtual_job(1, 2, sync=0))
     percents = [Running(each).useful_percent() for each in (contained, local)]
     assert percents == pytest.approx([30, 70], abs=5)
+
+
+def test_ranks_in_two_containers_are_held_and_released_together(apply, cli, engine, rig):
+    """Paced apart, each spins through the other's holds, and gets about 23."""
+
+    def rank(at):
+        return {
+            "name": f"rank{at}",
+            "image": engine.libc_image("2.39"),
+            "command": list(map(str, rig.virtual_job(at, 2, ranks=2))),
+            "pass_env": ["STANDIN_GPUS"],
+            "gpus": {"devices": [f"nvidia:{at}"], "memory": "1Gi"} | STRICT_30,
+            "mounts": [{"host_path": str(p), "path": str(p)} for p in (rig.standins, rig.cards)],
+        }
+
+    apply(rank(0), rank(1) | {"user": "1234"}, flags=["--detach"])
+    cli("wait", "w")
+    for at in range(2):
+        result = Result.parse(cli("logs", "w", "-c", f"rank{at}").stdout)
+        assert result.useful_percent == pytest.approx(30, abs=2)
+        assert (result.spinning_percent < 3, result.longest_step_seconds < 0.3) == (True, True)
 
 
 def test_each_container_has_its_own_budget(apply, cli, engine, rig):

@@ -202,3 +202,17 @@ launch(1000)
 os._exit(0)
 """
     rig.python(LAUNCH + code, *rig.flags(), "--gpu-compute", "50", "--strict-compute")
+
+
+@pytest.mark.parametrize("others", [[], [busy(50)]], ids=["alone", "beside a neighbour"])
+def test_launches_go_from_the_moment_that_another_thread_blocks_in_the_driver(standins, others):
+    """Its cuMemFree waits for a kernel that the host releases only after the step's launches."""
+    options = {"gated": 1, "frees": 1, "kernels": 20, "kernel_us": 200, "between_us": 300}
+    (result,), *_ = scenarios.play(standins, alone(50, strict=True, **options), *others)
+    assert result.longest_step_seconds < 0.5
+    assert result.steps > 40
+
+
+@pytest.mark.parametrize("kernel_us", [1000, 20_000])
+def test_a_thread_that_keeps_the_meter_waiting_in_the_driver_gains_nothing(percents, kernel_us):
+    assert percents(busy(30, frees=1, kernel_us=kernel_us), busy(70)) == within_5_points([30, 70])

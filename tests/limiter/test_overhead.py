@@ -95,3 +95,31 @@ call(cu.cuMemAlloc, math.ceil(total * 0.92))
 assert call(cu.cuMemGetInfo)[1] == total and call(cu.cuDeviceTotalMem, 0) == 4096 * MIB
 """
     rig.python(code, *rig.flags(memory="4Gi"))
+
+
+def test_a_launch_in_a_full_share_does_not_wait_for_a_thread_that_has_the_pools(rig):
+    """The first two kernels need more than is free, and the last more than a trim would give."""
+    rig.python(f"""{KERNELS}
+import threading
+pool = call(cu.cuDeviceGetDefaultMemPool, 0)
+call(cu.cuMemPoolSetAttribute, pool, cu.CUmemPool_attribute(4), cu.cuuint64_t(1 << 40))
+call(cu.cuMemFreeAsync, call(cu.cuMemAllocAsync, 896 * MIB, 0), 0)
+call(cu.cuStreamSynchronize, 0)
+assert free_mib() == 64
+results = []
+def launch_all():
+    use(0)
+    results.extend(launch(kernel(stack_kib)) for stack_kib in (9, 17, 40))
+def inside_the_driver():
+    (thread := threading.Thread(target=launch_all)).start()
+    thread.join(20)
+    results.append("left")
+act = ctypes.CFUNCTYPE(None)(inside_the_driver)
+hook = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_meanwhile")
+hook.value = ctypes.cast(act, ctypes.c_void_p).value
+properties = cu.CUmemPoolProps()
+properties.location.type = cu.CUmemLocationType(1)
+call(cu.cuMemPoolCreate, properties)
+assert results == [0, 0, 2, "left"], results
+assert free_mib() == 960 - 512
+""")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.scenarios import Workload, alone, busy, play, ranks
+from tests.support.scenarios import Workload, alone, busy, containers, play, ranks
 
 SHORT = {"kernel_us": 100, "kernels": 20}
 
@@ -98,13 +98,40 @@ def test_a_thread_that_waits_inside_the_driver_holds_up_no_launch(standins):
     """Its cuMemFree waits for a collective, which needs a launch on the other card."""
     workload = Workload(50, [{"devices": 2, "ranks": 2, "frees": 1}], (0, 1), strict=True)
     ((result,),) = play(standins, workload)
-    assert (result.useful_percent > 33, result.longest_step_seconds < 1) == (True, True)
+    assert (33 < result.useful_percent < 55, result.longest_step_seconds < 1) == (True, True)
 
 
 def test_long_kernels_beside_a_held_process_are_not_taken_for_waiting(standins):
     processes = [{"device": 0, "kernel_us": 50_000}, {"device": 1, "kernel_us": 100}]
     (job,) = play(standins, Workload(30, processes, (0, 1), strict=True), sync=0, until_ms=10_000)
     assert job[0].useful_percent == pytest.approx(30, abs=5)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_ranks_in_the_containers_of_one_workload(standins, count):
+    job = containers(*(alone(20, card, ranks=count) for card in range(count)))
+    results = play(standins, *job, *neighbours(80, count))
+    assert_gets_its_share([only for (only,) in results[:count]], 20)
+    assert_keep_theirs(results[count:], 80)
+
+
+def test_a_container_with_no_compute_share_is_held_with_the_others(standins):
+    job = containers(alone(30, 0, strict=True, ranks=2), alone(None, 1, ranks=2))
+    (first,), (second,) = play(standins, *job)
+    assert_gets_its_share([first, second], 30)
+    assert second.spinning_percent < 3
+
+
+@pytest.mark.parametrize(("others", "percent"), [([], 100), ([busy(60)], 40)])
+def test_containers_on_one_card_pool_their_percents(standins, others, percent):
+    (small,), (large,), *_ = play(standins, *containers(busy(10), busy(30)), *others)
+    assert small.useful_percent + large.useful_percent == pytest.approx(percent, abs=5)
+
+
+def test_a_container_does_not_get_the_percent_of_one_that_has_ended(standins):
+    job = containers(busy(10, strict=True), busy(30, strict=True, stop_ms=100))
+    (small,), _ = play(standins, *job, from_ms=3000, until_ms=6000)
+    assert small.useful_percent == pytest.approx(10, abs=2)
 
 
 @pytest.mark.parametrize(("count", "percent"), [(2, 10), (2, 30), (4, 30)])

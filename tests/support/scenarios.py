@@ -4,7 +4,7 @@ import os
 import subprocess
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ class Workload:
     strict: bool = False
     priority: int = 0
     has_limiter: bool = True
+    # It is another container of the workload before it.
+    is_sibling: bool = False
 
 
 class Result(NamedTuple):
@@ -53,6 +55,11 @@ def ranks(compute, count, *, strict=False, **options):
     return Workload(compute, processes, tuple(range(count)), strict)
 
 
+def containers(first, *others):
+    """The same workloads as the containers of one."""
+    return [first, *(replace(each, is_sibling=True) for each in others)]
+
+
 def job_words(options):
     return [f"{name}={value:d}" for name, value in options.items()]
 
@@ -74,6 +81,10 @@ def _reserve(yard, workload):
     return yard.reserve(gpus, priority=workload.priority)
 
 
+def _gate_of(lease):
+    return Path(lease.env["LD_PRELOAD"].split(":")[-1]).parents[1] / "gate"
+
+
 def play(standins, *workloads, is_virtual=True, seed=0, prepare=None, **options):
     """Run the workloads to their end, and return for each the results of its processes.
 
@@ -85,6 +96,9 @@ def play(standins, *workloads, is_virtual=True, seed=0, prepare=None, **options)
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         yard = stack.enter_context(gpuyard.Yard(simulate="dgx-h100", home=f"{folder}/home"))
         leases = [stack.enter_context(_reserve(yard, workload)) for workload in workloads]
+        for at in (at for at, workload in enumerate(workloads) if workload.is_sibling):
+            _gate_of(leases[at]).unlink()
+            _gate_of(leases[at]).hardlink_to(_gate_of(leases[at - 1]))
         if prepare:
             prepare(*leases)
         new_clock(folder)

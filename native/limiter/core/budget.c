@@ -121,21 +121,22 @@ static void clear_the_dead(struct device *device) {
     if (fd >= 0) close(fd);
 }
 
-static bool fits(struct device *device, u64 bytes) {
-    return refreshed()->has_limits && sum(device->usage) + bytes <= device->limit_bytes;
+static bool fits(struct device *device, u64 bytes, u64 overdraft_bytes) {
+    return refreshed()->has_limits &&
+           sum(device->usage) + bytes <= device->limit_bytes + overdraft_bytes;
 }
 
-bool budget_charge(struct device *device, u64 bytes) {
+bool budget_overdraw(struct device *device, u64 bytes, u64 overdraft_bytes) {
     struct slot *slot = budget_slot(device);
     if (!slot || bytes >= TOO_MANY_BYTES) return false;
     for (int tries = 0; tries < MOST_TRIES; tries++) {
         /* Asked first, so that a hopeless request never stands in another's way. */
-        if (!fits(device, bytes)) {
+        if (!fits(device, bytes, overdraft_bytes)) {
             clear_the_dead(device);
-            if (!fits(device, bytes)) return false;
+            if (!fits(device, bytes, overdraft_bytes)) return false;
         }
         slot->bytes += bytes;
-        if (fits(device, 0)) return true;
+        if (fits(device, 0, overdraft_bytes)) return true;
         slot->bytes -= bytes;
         sleep_ns(now_ns() % (200 * MICROSECOND));
     }

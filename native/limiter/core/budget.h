@@ -7,7 +7,11 @@
 struct usage *budget_usage(struct device *device);
 /* This process's own, taken at the first call. NULL, with a line on stderr, if there is none. */
 struct slot *budget_slot(struct device *device);
-bool budget_charge(struct device *device, u64 bytes);
+/* False if that would pass the limit by more than `overdraft_bytes`. */
+bool budget_overdraw(struct device *device, u64 bytes, u64 overdraft_bytes);
+static inline bool budget_charge(struct device *device, u64 bytes) {
+    return budget_overdraw(device, bytes, 0);
+}
 /* For what the driver has already taken or given back, whatever the limit. */
 void budget_adjust(struct device *device, i64 bytes);
 /* Says that so much more of this process's charge is overhead. */

@@ -110,7 +110,6 @@ void settle_graphs(struct device *device) {
     budget_adjust(device, bytes - old_bytes);
 }
 
-/* It takes no lock unless the share is full, since a launch must not wait for another thread. */
 static status run_with_memory(status (*real)(void *, void *), void *executable, void *stream) {
     struct process *process = this_process();
     u64 held_bytes[MOST_DEVICES] = {0};
@@ -121,7 +120,7 @@ static status run_with_memory(status (*real)(void *, void *), void *executable, 
         if (!table_get(&process->table, GRAPH + at, (u64)executable, &need)) continue;
         /* A graph that runs again finds its memory in the store. */
         if (need.references && device->graph_bytes >= need.bytes) continue;
-        if (charge(device, need.bytes)) held_bytes[at] = need.bytes;
+        if (charge_launch(device, need.bytes)) held_bytes[at] = need.bytes;
         else result = budget_refuse(device, need.bytes);
     }
     if (!result) result = real(executable, stream);

@@ -42,6 +42,9 @@ status on_create_mipmap(status (*real)(u64 *, const struct array_3d *, unsigned)
 
 /* pools.c. `charge` makes this process's pools give up their spare memory before it refuses. */
 bool charge(struct device *device, u64 bytes);
+/* The same for a launch, which must not wait for a thread that has the pools' lock inside the driver.
+ * It is then charged against their spare memory, and that thread trims them when it comes out. */
+bool charge_launch(struct device *device, u64 bytes);
 void release_pooled(const struct entry *entry);
 /* After a reset that has taken them with it. */
 void forget_pools(struct device *device);

@@ -32,13 +32,33 @@ static void settle_all(struct device *trimmed) {
     restore_capture(mode);
 }
 
+/* Pays back what a launch has overdrawn meanwhile. Memory that a stream has yet to free cannot be
+ * trimmed, and is tried again the next time. */
+static void unlock_pools(struct process *process) {
+    const struct pool *end = process->pools + process->pool_count;
+    for (int at = 0; at < process->count; at++) {
+        struct device *device = &process->devices[at];
+        if (device->is_overdrawn) {
+            device->is_overdrawn = false;
+            settle_all(device);
+            if (!budget_charge(device, 0)) device->is_overdrawn = true;
+        }
+        u64 spare_bytes = 0;
+        for (const struct pool *pool = process->pools; pool < end; pool++)
+            if (pool->device == device && pool->charged_bytes > pool->live_bytes)
+                spare_bytes += pool->charged_bytes - pool->live_bytes;
+        atomic_store_explicit(&device->spare_bytes, spare_bytes, memory_order_relaxed);
+    }
+    drop(&process->pools_lock);
+}
+
 /* A pool shrinks when it is trimmed, and when the program synchronises. */
 status settle_pools(status result) {
     struct process *process = this_process();
     if (!result && process->has_pools) {
         take(&process->pools_lock);
         settle_all(NULL);
-        drop(&process->pools_lock);
+        unlock_pools(process);
     }
     return result;
 }
@@ -55,8 +75,29 @@ bool charge(struct device *device, u64 bytes) {
     if (!process->has_pools) return false;
     take(&process->pools_lock);
     bool is_charged = charge_with_pools_locked(device, bytes);
-    drop(&process->pools_lock);
+    unlock_pools(process);
     return is_charged;
+}
+
+bool charge_launch(struct device *device, u64 bytes) {
+    if (budget_charge(device, bytes)) return true;
+    struct process *process = this_process();
+    if (!process->has_pools) return false;
+    if (try_take(&process->pools_lock)) {
+        bool is_charged = charge_with_pools_locked(device, bytes);
+        unlock_pools(process);
+        return is_charged;
+    }
+    /* The graphs' store needs no lock. */
+    if (device->graph_bytes) {
+        int mode = relax_capture();
+        ASK(trim_graphs, device->ordinal);
+        settle_graphs(device);
+        restore_capture(mode);
+    }
+    if (!budget_overdraw(device, bytes, device->spare_bytes)) return false;
+    device->is_overdrawn = true;
+    return true;
 }
 
 void release_pooled(const struct entry *entry) {
@@ -67,7 +108,7 @@ void release_pooled(const struct entry *entry) {
     int mode = relax_capture();
     settle(pool);
     restore_capture(mode);
-    drop(&process->pools_lock);
+    unlock_pools(process);
 }
 
 static struct pool *find_pool(void *handle) {
@@ -171,7 +212,7 @@ static status take_back(struct device *device, const struct request *asked) {
     *asked->address = 0;
     take(&process->pools_lock);
     settle_all(device);
-    drop(&process->pools_lock);
+    unlock_pools(process);
     return OUT_OF_MEMORY;
 }
 
@@ -196,7 +237,7 @@ static status try_ordered(struct request *asked) {
     device = pool ? pool->device : NULL;
     if (!pool) result = api_out_of_memory();
     else result = device ? allocate(pool, asked, &is_too_much) : call_driver(asked);
-    drop(&process->pools_lock);
+    unlock_pools(process);
     return is_too_much ? take_back(device, asked) : result;
 }
 
@@ -206,7 +247,7 @@ static bool has_spare(void) {
     take(&process->pools_lock);
     for (struct pool *pool = process->pools; pool < process->pools + process->pool_count; pool++)
         found |= pool->charged_bytes - pool->live_bytes >= LEAST_SPARE_BYTES;
-    drop(&process->pools_lock);
+    unlock_pools(process);
     return found;
 }
 
@@ -235,7 +276,7 @@ void forget_pools(struct device *device) {
         settle(pool);
     }
     settle_graphs(device);
-    drop(&process->pools_lock);
+    unlock_pools(process);
 }
 
 status on_allocate_async(status (*real)(u64 *, size_t, void *), u64 *address, size_t bytes,
@@ -259,7 +300,7 @@ status on_create_pool(status (*real)(void **, const struct placement *), void **
     take(&process->pools_lock);
     status result = real(pool, properties);
     if (!result) add_pool(*pool, device);
-    drop(&process->pools_lock);
+    unlock_pools(process);
     return result;
 }
 
@@ -272,7 +313,7 @@ status on_get_pool(status (*real)(void **, const struct location *, int), void *
     struct process *process = this_process();
     take(&process->pools_lock);
     if (!find_pool(*pool)) add_pool(*pool, NULL);
-    drop(&process->pools_lock);
+    unlock_pools(process);
     return OK;
 }
 
@@ -283,6 +324,6 @@ status on_destroy_pool(status (*real)(void *), void *handle) {
     struct pool *pool = result ? NULL : find_pool(handle);
     if (pool) pool->is_destroyed = true;
     if (pool && pool->device) settle(pool);
-    drop(&process->pools_lock);
+    unlock_pools(process);
     return result;
 }

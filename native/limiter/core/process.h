@@ -33,6 +33,10 @@ struct device {
     void *primary_context;
     /* What the driver's store for graphs is charged. */
     _Atomic u64 graph_bytes;
+    /* What its pools kept for later when their lock was last dropped. */
+    _Atomic u64 spare_bytes;
+    /* A launch has been charged against that, so the pools must be trimmed. */
+    atomic_bool is_overdrawn;
 };
 
 struct process {
@@ -45,6 +49,7 @@ struct process {
     _Atomic u64 unmap_serial;
     struct table table;
     struct pacing *_Atomic pacing;
+    struct gate *_Atomic gate;
     struct device *_Atomic by_ordinal[MOST_DEVICES];
     char holder[NAME_BYTES];
     struct device devices[MOST_DEVICES];

@@ -1,10 +1,13 @@
 #include "system.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <link.h>
+#include <linux/futex.h>
 #include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -26,6 +29,16 @@ i64 coarse_now_ns(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
 void sleep_ns(i64 duration_ns) {
     nanosleep(&(struct timespec){duration_ns / SECOND, duration_ns % SECOND}, NULL);
+}
+
+void await_count(atomic_uint *counter, unsigned seen, i64 most_ns) {
+    struct timespec most = {most_ns / SECOND, most_ns % SECOND};
+    syscall(SYS_futex, counter, FUTEX_WAIT_PRIVATE, seen, &most);
+}
+
+void count_and_wake(atomic_uint *counter) {
+    ++*counter;
+    syscall(SYS_futex, counter, FUTEX_WAKE_PRIVATE, INT_MAX, NULL);
 }
 
 void *take_pages(size_t bytes) {

@@ -47,6 +47,10 @@ i64 wall_clock_ns(void);
 /* Up to a timer tick behind, and several times as fast. */
 i64 coarse_now_ns(void);
 void sleep_ns(i64 duration_ns);
+/* Sleeps while a counter is at `seen`, for so long at most. It may end early. */
+void await_count(atomic_uint *counter, unsigned seen, i64 most_ns);
+/* Adds one, and wakes the threads that wait for it. */
+void count_and_wake(atomic_uint *counter);
 
 /* Zeroed, or NULL. */
 void *take_pages(size_t bytes);

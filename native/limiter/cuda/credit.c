@@ -1,8 +1,8 @@
 /* When a workload is held.
  *
  * It has a credit on each device, which grows at its rate there and is spent by its work. While any
- * credit is spent, all its processes are held on all devices, since ranks that wait for each other
- * get nothing done unless they run together.
+ * credit is spent, all processes of all its containers are held on all devices, since ranks that
+ * wait for each other get nothing done unless they run together.
  *
  * They also get little done while each shares its card turn by turn. So a workload on several
  * devices, a gang, takes its share as one long turn in each round, and busy neighbours make way.
@@ -66,14 +66,9 @@ static i64 add(_Atomic i64 *sum, i64 change, i64 least, i64 most) {
     return next;
 }
 
-struct gate *workload_gate(void) {
-    struct usage *usage = budget_usage(&this_process()->devices[0]);
-    return usage ? &usage->gate : NULL;
-}
-
 bool is_held(const struct gate *gate, i64 now) {
-    for (int at = 0, count = this_process()->count; at < count; at++)
-        if (is_within(gate->devices[at].held_at_ns, now, HOLD_LASTS_NS)) return true;
+    FOR_EACH_PART(part, gate)
+        if (is_within(part->held_at_ns, now, HOLD_LASTS_NS)) return true;
     return false;
 }
 
@@ -82,14 +77,13 @@ void note_overdue(struct gate *gate, i64 launches, i64 at_ns) {
     gate->overdue_at_ns = at_ns;
 }
 
-static bool is_in_use(const struct gate *gate, int position, i64 now) {
-    return is_within(gate->devices[position].wanted_at_ns, now, REPORT_LASTS_NS);
+static bool is_in_use(const struct gate_part *part, i64 now) {
+    return is_within(part->wanted_at_ns, now, REPORT_LASTS_NS);
 }
 
 static bool is_gang(const struct gate *gate, i64 now) {
     int in_use = 0;
-    for (int at = 0, count = this_process()->count; at < count; at++)
-        in_use += is_in_use(gate, at, now);
+    FOR_EACH_PART(part, gate) in_use += is_in_use(part, now);
     return in_use > 1;
 }
 
@@ -102,10 +96,10 @@ int turn_ms(const struct gate *gate, i64 now) {
 }
 
 /* The time since any meter last did this. A time far ahead is of an earlier boot. */
-static i64 claim_elapsed_ns(struct usage *usage, i64 now) {
-    i64 last_ns = usage->credited_at_ns;
+static i64 claim_elapsed_ns(struct gate_part *part, i64 now) {
+    i64 last_ns = part->credited_at_ns;
     if (last_ns > now && last_ns < now + SECOND) return 0;
-    if (!atomic_compare_exchange_strong(&usage->credited_at_ns, &last_ns, now)) return 0;
+    if (!atomic_compare_exchange_strong(&part->credited_at_ns, &last_ns, now)) return 0;
     return last_ns > 0 && last_ns <= now ? now - last_ns : HEAD_START_NS;
 }
 
@@ -113,35 +107,34 @@ static i64 claim_elapsed_ns(struct usage *usage, i64 now) {
  * ever longer in its turn. So a workload that has lately been held long for debt may run for nearly
  * its share at the start of each period, whatever it owes, and all such ranks then run together.
  * Gives what is left of that loan. */
-static i64 lend(struct gate *gate, struct usage *usage, const struct sample *sample, double rate) {
+static i64 lend(struct gate *gate, struct gate_part *part, const struct sample *sample, double rate) {
     i64 now = sample->now, period = wall_clock_ns() / PERIOD_NS, most_ns = NEARLY * rate * PERIOD_NS;
-    if (atomic_exchange(&usage->period, period) != period)
-        usage->loan_ns = is_within(gate->stuck_at_ns, now, 2 * PERIOD_NS) ? most_ns : 0;
+    if (atomic_exchange(&part->period, period) != period)
+        part->loan_ns = is_within(gate->stuck_at_ns, now, 2 * PERIOD_NS) ? most_ns : 0;
     /* The debt that a loan leaves is no reason for the next, or they would never end. */
     bool has_loans = is_within(gate->stuck_at_ns, now, 3 * PERIOD_NS);
     i64 usual_debt_ns = has_loans && !sample->overdue_launches ? most_ns : 0;
-    if (usage->credit_ns < -usual_debt_ns && !is_within(gate->open_at_ns, now, LONG_HOLD_NS))
+    if (part->credit_ns < -usual_debt_ns && !is_within(gate->open_at_ns, now, LONG_HOLD_NS))
         gate->stuck_at_ns = now;
-    i64 left_ns = add(&usage->loan_ns, -sample->spent_ns, 0, 0);
+    i64 left_ns = add(&part->loan_ns, -sample->spent_ns, 0, 0);
     /* Another launch as long as the one that is running would overrun it. */
-    if (left_ns < MIN(sample->stalled_ns, most_ns / 2)) usage->loan_ns = left_ns = 0;
+    if (left_ns < MIN(sample->stalled_ns, most_ns / 2)) part->loan_ns = left_ns = 0;
     return left_ns;
 }
 
-static struct account charge_time(struct gate *gate, struct device *device,
+static struct account charge_time(struct gate *gate, struct gate_part *part,
                                   const struct sample *sample, const struct outlook *outlook) {
-    struct usage *usage = device->usage;
-    struct claim claim = own_claim(device);
+    struct claim claim = outlook->own;
     struct account account = {.is_limited = claim.is_strict || outlook->is_contended};
-    i64 elapsed_ns = claim_elapsed_ns(usage, sample->now), gained_ns = outlook->rate * elapsed_ns;
+    i64 elapsed_ns = claim_elapsed_ns(part, sample->now), gained_ns = outlook->rate * elapsed_ns;
     i64 most_ns = MAX(MOST_CREDIT_NS * claim.percent / 100, LEAST_SAVINGS_NS);
     if (outlook->is_wanted && elapsed_ns < REPORT_LASTS_NS) most_ns = MOST_CREDIT_NS;
     /* Time that nobody else wanted is not owed. */
     i64 least_ns = account.is_limited ? -MOST_DEBT_NS : 0;
-    account.credit_ns = add(&usage->credit_ns, gained_ns - sample->spent_ns, least_ns, most_ns);
+    account.credit_ns = add(&part->credit_ns, gained_ns - sample->spent_ns, least_ns, most_ns);
     i64 beyond_ns = sample->spent_ns - KEPT_PART * gained_ns;
-    account.lead_ns = add(&usage->lead_ns, beyond_ns, LEAST_LEAD_NS, MOST_LEAD_NS);
-    account.loan_ns = lend(gate, usage, sample, outlook->rate);
+    account.lead_ns = add(&part->lead_ns, beyond_ns, LEAST_LEAD_NS, MOST_LEAD_NS);
+    account.loan_ns = lend(gate, part, sample, outlook->rate);
     return account;
 }
 
@@ -155,13 +148,13 @@ static bool is_between_turns(const struct gate *gate, const struct sample *sampl
            !is_within(gate->paused_at_ns, now, turn_ns + CATCHING_UP_NS);
 }
 
-static bool must_hold(const struct gate *gate, struct usage *usage, const struct account *account,
+static bool must_hold(const struct gate *gate, struct gate_part *part, const struct account *account,
                       const struct sample *sample, const struct outlook *outlook) {
     i64 beat = wall_clock_ns() / BEAT_NS;
     if (!account->is_limited || account->loan_ns) return false;
-    if (account->credit_ns < 0) usage->owed_in_beat = beat;
+    if (account->credit_ns < 0) part->owed_in_beat = beat;
     return account->credit_ns < (outlook->is_outranked ? YIELD_NS : 0) ||
-           (usage->owed_in_beat == beat && outlook->rate < 1) ||
+           (part->owed_in_beat == beat && outlook->rate < 1) ||
            (outlook->has_newer_turn && account->lead_ns > 0) ||
            (is_gang(gate, sample->now) && is_between_turns(gate, sample, outlook));
 }
@@ -179,25 +172,24 @@ static i64 own_queue_ns(const struct account *account, const struct outlook *out
 /* The least that any device in use allows, or 0 if none has a bound. */
 static i64 least_queue_ns(const struct gate *gate, i64 now) {
     i64 least_ns = 0;
-    for (int at = 0, count = this_process()->count; at < count; at++) {
-        i64 each_ns = is_in_use(gate, at, now) ? gate->devices[at].queue_ns : 0;
+    FOR_EACH_PART(part, gate) {
+        i64 each_ns = is_in_use(part, now) ? part->queue_ns : 0;
         if (each_ns > 0 && (!least_ns || each_ns < least_ns)) least_ns = each_ns;
     }
     return MIN(least_ns, MOST_QUEUE_NS);
 }
 
-struct verdict settle_sample(struct gate *gate, struct device *device, const struct sample *sample,
+struct verdict settle_sample(struct gate *gate, struct gate_part *own, const struct sample *sample,
                              const struct outlook *outlook) {
-    struct gate_part *own = &gate->devices[device->position];
     i64 now = sample->now;
     if (sample->is_wanted) own->wanted_at_ns = now;
     if (sample->is_busy) gate->busy_at_ns = now;
     if (sample->overdue_launches) note_overdue(gate, sample->overdue_launches, now);
 
-    struct account account = charge_time(gate, device, sample, outlook);
+    struct account account = charge_time(gate, own, sample, outlook);
     /* A device that the workload has left alone for a while has no say. */
-    bool has_say = is_in_use(gate, device->position, now);
-    own->held_at_ns = has_say && must_hold(gate, device->usage, &account, sample, outlook) ? now : 0;
+    bool has_say = is_in_use(own, now);
+    own->held_at_ns = has_say && must_hold(gate, own, &account, sample, outlook) ? now : 0;
     own->queue_ns = own_queue_ns(&account, outlook, is_gang(gate, now));
 
     bool is_closed = is_held(gate, now);

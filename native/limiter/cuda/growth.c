@@ -52,9 +52,10 @@ static void settle_growth(const struct growth *growth, u64 bytes, bool may_shrin
 }
 
 /* Charges what `bytes` are beyond the present charge. */
-static status hold_growth(const struct growth *growth, u64 bytes, u64 *held_bytes) {
+static status hold_growth(const struct growth *growth, u64 bytes,
+                          bool (*try_charge)(struct device *, u64), u64 *held_bytes) {
     *held_bytes = bytes - MIN(bytes, charged_bytes(growth));
-    if (!*held_bytes || charge(growth->device, *held_bytes)) return OK;
+    if (!*held_bytes || try_charge(growth->device, *held_bytes)) return OK;
     return budget_refuse(growth->device, *held_bytes);
 }
 
@@ -63,7 +64,7 @@ status on_set_limit(status (*real)(int, size_t), int limit, size_t value) {
     u64 held_bytes;
     if ((unsigned)limit >= COUNT_OF(USUAL_LIMITS) || !find_growth(&growth, limit))
         return real(limit, value);
-    status result = hold_growth(&growth, needed_bytes(&growth, value), &held_bytes);
+    status result = hold_growth(&growth, needed_bytes(&growth, value), charge, &held_bytes);
     if (result) return result;
     if ((result = real(limit, value))) {
         budget_adjust(growth.device, -(i64)held_bytes);
@@ -92,7 +93,7 @@ status charge_stacks(const void *function) {
 
     bytes = needed_bytes(&growth, MAX(own_bytes, 0));
     if (!bytes) *place_among_modest(this_process(), function) = function;
-    status result = hold_growth(&growth, bytes, &held_bytes);
+    status result = hold_growth(&growth, bytes, charge_launch, &held_bytes);
     if (!result && held_bytes) settle_growth(&growth, bytes, false, held_bytes);
     return result;
 }

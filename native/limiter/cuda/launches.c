@@ -14,6 +14,8 @@
 #define LONGEST_PATIENCE_NS SECOND
 #define FIRST_PASSES 8
 #define MOST_RELIEFS 6
+/* The workload's other containers are paced for this long after one has needed it. */
+#define NEED_LASTS_NS SECOND
 /* Not in step with the meter, whose samples would otherwise be biased. */
 #define SHORT_SLEEP_NS (110 * MICROSECOND)
 #define LONG_SLEEP_NS (730 * MICROSECOND)
@@ -30,13 +32,19 @@ void api_refreshed(void) {
     bool is_paced = false;
     for (int at = 0; at < process->count && !is_paced; at++)
         is_paced = needs_pacing(&process->devices[at]);
+    struct gate *gate = process->gate ?: process->count ? join_gate() : NULL;
+    process->gate = gate;
+    if (is_paced && !gate) SAY_ONCE("the gate file is unusable, so the compute share is not held");
+    if (!gate) return;
+    if (is_paced) gate->needed_at_ns = now_ns();
+    else is_paced = gate->needed_at_ns && is_within(gate->needed_at_ns, now_ns(), NEED_LASTS_NS);
     if (is_paced && !process->pacing) process->pacing = take_pages(sizeof *process->pacing);
     if (is_paced && !process->pacing)
         SAY_ONCE("there is no memory left, so the compute share is not held");
     process->is_paced = is_paced && process->pacing;
 }
 
-/* This and the next four are called under the lock. It starts a new batch if one is due and the
+/* This and the next five are called under the lock. It starts a new batch if one is due and the
  * last but one has finished. */
 static bool has_room(struct track *track) {
     if (track->is_single && unfinished(track)) return false;
@@ -93,6 +101,16 @@ static bool is_relieved(struct track *track, const void *function, struct wait *
     return true;
 }
 
+/* While the meter is stuck in the driver, nothing is seen to finish. A stream then gets a batch in
+ * the time that one has lately taken, which keeps its queue about as long as it was. */
+static bool keeps_pace(struct track *track, const struct wait *wait, i64 now) {
+    if (!is_meter_stuck(track->lane, now) || !track->recent_launches ||
+        now - wait->progress_at_ns < track->batch_size * launch_ns(track))
+        return false;
+    track->passes = track->batch_size - 1;
+    return true;
+}
+
 static bool may_go(struct track *track, const void *function, struct gate *gate, struct wait *wait,
                    i64 now) {
     u64 finished = track->finished[0] + track->finished[1];
@@ -105,7 +123,8 @@ static bool may_go(struct track *track, const void *function, struct gate *gate,
     }
     if (!is_held(gate, now)) {
         track->catch_ups = 0;
-        return has_room(track) || is_relieved(track, function, wait, now);
+        return has_room(track) || keeps_pace(track, wait, now) ||
+               is_relieved(track, function, wait, now);
     }
     /* A batch that has begun to run is completed, in case its first kernel waits for the host. */
     if (!wait->idle_at_ns && !track->catch_ups && track->in_batch < track->batch_size) return true;
@@ -116,29 +135,28 @@ static bool may_go(struct track *track, const void *function, struct gate *gate,
 static __attribute__((noinline)) struct ticket wait_at_gate(struct pacing *pacing,
                                                             struct track *track,
                                                             const void *function) {
-    struct gate *gate = workload_gate();
+    struct gate *gate = this_process()->gate;
     struct lane *lane = track->lane;
     struct wait wait = {0};
     struct ticket ticket = {0};
-    int mode = relax_capture();
     lane->waiters++;
+    if (unfinished(track)) ask_meter(lane);
     for (bool was_held = false;;) {
-        /* A query of another's that has not returned may be stuck, and then so would ours be. */
-        if (!lane->querying && !poll_track(pacing, track)) note_if_idle(pacing, lane);
+        unsigned answers = lane->answers;
         i64 now = now_ns();
+        if (is_meter_stuck(lane, now)) stand_in_for_meter(lane);
         take(&pacing->lock);
-        bool goes = !gate || pacing->is_exiting || may_go(track, function, gate, &wait, now);
+        bool goes = pacing->is_exiting || may_go(track, function, gate, &wait, now);
         if (goes) ticket = admit(track, function);
         drop(&pacing->lock);
         if (goes && was_held) gate->let_go_at_ns = now;
         if (goes) break;
         was_held = is_held(gate, now);
-        bool is_quiet =
-            was_held && wait.idle_at_ns && !is_within(gate->overdue_at_ns, now, 2 * MILLISECOND);
-        sleep_ns(is_quiet ? LONG_SLEEP_NS : SHORT_SLEEP_NS);
+        bool is_quiet = was_held && !is_within(gate->overdue_at_ns, now, 2 * MILLISECOND);
+        if (!wait.idle_at_ns) await_count(&lane->answers, answers, LONG_SLEEP_NS);
+        else sleep_ns(is_quiet ? LONG_SLEEP_NS : SHORT_SLEEP_NS);
     }
     lane->waiters--;
-    restore_capture(mode);
     return ticket;
 }
 
@@ -154,8 +172,9 @@ struct ticket wait_for_turn(struct pacing *pacing, const void *function, void *s
     struct lane *lane = track->lane;
     lane->was_used = true;
     bool is_metered = lane->has_meter || start_meter(pacing, lane);
-    /* The first launch after each sample looks whether the stream has run out meanwhile. */
-    bool must_look = lane->is_held || (lane->is_limited && !track->is_marked);
+    /* The first launch after each sample asks whether the stream has run out meanwhile, which tells
+     * whose turn it is. */
+    bool must_look = lane->is_held || (lane->is_limited && lane->has_rivals && !track->is_marked);
     bool goes = is_metered && !must_look && has_room(track);
     if (goes) ticket = admit(track, function);
     drop(&pacing->lock);

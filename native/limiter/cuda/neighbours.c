@@ -11,7 +11,7 @@
 #define LEAST_RATE 0.01
 #define MOST_REPORTS 128
 
-struct claim own_claim(const struct device *device) {
+static struct claim own_claim(const struct device *device) {
     struct process *process = this_process();
     int percent = device->compute_percent;
     return (struct claim){percent, percent && process->is_strict, process->priority};
@@ -46,6 +46,7 @@ static void add_neighbours(DIR *folder, struct neighbours *neighbours) {
     while (neighbours->count < MOST_NEIGHBOURS && (name = next_neighbour(folder, &claim))) {
         int fd = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
         if (fd < 0) continue;
+        neighbours->holders[neighbours->count] = hash_name(parse_claim(name, &claim));
         neighbours->claims[neighbours->count] = claim;
         neighbours->fds[neighbours->count++] = fd;
     }
@@ -101,8 +102,7 @@ struct report latest_overdue(const struct neighbours *neighbours, i64 now) {
 
 /* Each gets what it booked. What is left goes to the highest priority: to those there who booked
  * nothing, or else in proportion. So whatever neighbours report, our own booking stays ours. */
-static double rate_among(const struct claim *wanting, int count) {
-    struct claim own = wanting[0];
+static double rate_among(struct claim own, const struct claim *wanting, int count) {
     i64 booked = 0, top = INT64_MIN, unbooked_at_top = 0, booked_at_top = 0;
     for (int at = 0; at < count; at++) {
         booked += wanting[at].percent;
@@ -121,14 +121,39 @@ static double rate_among(const struct claim *wanting, int count) {
     return MAX((own.percent + part * MAX(100 - booked, 0)) / 100, LEAST_RATE);
 }
 
-struct outlook read_neighbours(const struct neighbours *neighbours, struct claim own,
-                               int own_turn_ms, i64 now) {
-    struct outlook outlook = {0};
-    struct claim wanting[1 + MOST_NEIGHBOURS];
+/* Adds the workload's other containers that have lately wanted the device to `outlook`, and their
+ * claims to `wanting`. Gives their number. */
+static int pool_members(const struct neighbours *neighbours, const struct gate *gate, i64 now,
+                        struct outlook *outlook, struct claim *wanting) {
     struct report reports[MOST_REPORTS];
     int count = 0;
-    wanting[count++] = own;
     for (int at = 0; at < neighbours->count; at++) {
+        if (!is_member(gate, neighbours->holders[at])) continue;
+        struct report *end = read_reports(neighbours->fds[at], reports);
+        bool wants = false;
+        for (struct report *each = reports; each < end; each++) {
+            if (!is_within(each->wanted_at_ns, now, REPORT_LASTS_NS)) continue;
+            wants = true;
+            outlook->busy_members += each->activity == BUSY;
+        }
+        if (!wants) continue;
+        struct claim claim = wanting[count++] = neighbours->claims[at];
+        outlook->own.percent += claim.percent;
+        outlook->own.is_strict |= claim.is_strict;
+    }
+    return count;
+}
+
+struct outlook read_neighbours(const struct neighbours *neighbours, const struct gate *gate,
+                               const struct device *device, int own_turn_ms, i64 now) {
+    struct outlook outlook = {.own = own_claim(device)};
+    struct claim wanting[1 + MOST_NEIGHBOURS];
+    struct report reports[MOST_REPORTS];
+    wanting[0] = outlook.own;
+    int own_count = 1 + pool_members(neighbours, gate, now, &outlook, wanting + 1), count = own_count;
+    struct claim own = outlook.own;
+    for (int at = 0; at < neighbours->count; at++) {
+        if (is_member(gate, neighbours->holders[at])) continue;
         struct claim claim = neighbours->claims[at];
         struct report *end = read_reports(neighbours->fds[at], reports);
         bool wants = false, matters = own.percent || claim.percent;
@@ -144,9 +169,11 @@ struct outlook read_neighbours(const struct neighbours *neighbours, struct claim
                                     (each->activity == BUSY ||
                                      (!is_active && is_within(each->wanted_at_ns, now, LINGER_NS)));
         }
-        if (wants) wanting[count++] = claim;
+        /* The workload can change its list of members between the two loops. */
+        if (wants && count <= MOST_NEIGHBOURS) wanting[count++] = claim;
         outlook.is_wanted |= wants && matters;
     }
-    outlook.rate = rate_among(wanting, count);
+    for (int at = 0; at < own_count; at++) outlook.rate += rate_among(wanting[at], wanting, count);
+    outlook.rate = MIN(outlook.rate, 1);
     return outlook;
 }

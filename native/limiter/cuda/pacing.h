@@ -5,24 +5,32 @@
  * credit.c    The time is charged to the workload, whose one gate closes while a credit is spent.
  * launches.c  A launch waits while the gate is closed, or its stream has too much queued.
  *
- * No launch waits for a thread that is inside the driver: `pacing.lock` is never held across a call
- * of the driver, and a hold ends by itself unless a meter renews it. A launch asks the driver only
- * about its own stream, and not once the meter is stuck there. "The lock" below is `pacing.lock`. */
+ * No launch waits for a thread that is inside the driver. A query of an event can, so only meters
+ * make one, and a program's thread waits for a meter's answer only briefly. While a meter is stuck,
+ * waiting launches keep its accounts, and streams go on at their known pace. `pacing.lock`, "the lock"
+ * below, is never held across a call of the driver. */
 #pragma once
 #include "neighbours.h"
 
 #define MOST_TRACKS 256
+/* A query that takes this long has waited for a thread that was waiting for the device. */
+#define BLOCKED_NS (10 * MILLISECOND)
 
 /* One process's work on one device. */
 struct lane {
     struct device *device;
-    /* Held while events are queried for any purpose but a launch, and so by whoever may destroy
-     * them. */
+    /* Held while the meter queries events, and by whoever may destroy them. */
     lock querying;
+    /* How often the meter has been asked to look, and how often it has had news for a waiter. */
+    atomic_uint requests, answers;
+    _Atomic i64 looked_at_ns;
+    /* Held during a tick, which makes no call of the driver. It guards `meter`. */
+    lock ticking;
+    struct meter *meter;
     /* Threads whose launch is waiting. */
     atomic_int waiters;
-    /* The meter's last view of the gate. */
-    atomic_bool is_held, is_limited;
+    /* The meter's last view of the gate, and whether a neighbour was busy then. */
+    atomic_bool is_held, is_limited, has_rivals;
     /* When it last ran out of work, and when it last got work again. The later one is its state. */
     _Atomic i64 idle_at_ns, busy_at_ns;
     /* The rest is under the lock. */
@@ -53,6 +61,8 @@ struct track {
     i64 stalled_ns;
     /* Of the launches that finished lately: their number, and their time. */
     double recent_launches, recent_ns;
+    /* How many have finished since the meter's last sample, and the most that lately did in a tick. */
+    u64 newly_finished, most_in_tick;
     /* How often a stall has outlasted a waiter's patience, and the launches that may still pass for
      * it. */
     int reliefs, passes;
@@ -77,13 +87,9 @@ struct pacing {
 /* The track of a stream in a context, made if need be. NULL, with a line on stderr, if the driver
  * gives none. Otherwise the caller gets the lock with it. */
 struct track *lock_track(struct pacing *pacing, void *context, void *stream);
-/* Asks the driver what has finished, and gives whether work is left. The caller does not hold the
- * lock, and either holds `querying` or is launching in the track's context. */
-bool poll_track(struct pacing *pacing, struct track *track);
-/* The same for each track of a lane, under `querying`. */
-bool poll_lane(struct pacing *pacing, struct lane *lane);
-/* Notes the time if the lane, which had work, is now known to have none. */
-void note_if_idle(struct pacing *pacing, struct lane *lane);
+/* For the lane's meter, under `querying` and without the lock. Asks the driver what has finished,
+ * and gives whether work is left. Sets `has_progress` if anything has finished. */
+bool poll_lane(struct pacing *pacing, struct lane *lane, bool *has_progress);
 /* Under the lock. Fits the batches to the lane's `queue_ns`. */
 void size_batches(struct track *track);
 /* Says on stderr that a call of the driver has failed, and what that means for the share. */
@@ -102,6 +108,14 @@ static inline i64 launch_ns(const struct track *track) {
 
 /* Under the lock. False, with a line on stderr, if the lane can have no meter. */
 bool start_meter(struct pacing *pacing, struct lane *lane);
+/* Without the lock. Has the meter look at the lane now, and waits briefly for that. */
+void ask_meter(struct lane *lane);
+/* Without the lock. Takes the tick of a meter that is stuck, if one is due, with the lane as busy. */
+void stand_in_for_meter(struct lane *lane);
+
+static inline bool is_meter_stuck(const struct lane *lane, i64 now) {
+    return now - lane->looked_at_ns > BLOCKED_NS;
+}
 
 /* credit.c */
 
@@ -125,13 +139,11 @@ struct verdict {
     int turn_ms;
 };
 
-/* NULL, with a line on stderr, if its file is unusable. */
-struct gate *workload_gate(void);
 bool is_held(const struct gate *gate, i64 now);
 /* Lets the workload's held streams catch up with work that was overdue at that time. */
 void note_overdue(struct gate *gate, i64 launches, i64 at_ns);
 /* The age of the workload's turn as the neighbours are told it, or 0 if it has none. */
 int turn_ms(const struct gate *gate, i64 now);
 /* Charges a sample to the device's credit, and closes or opens the gate for that device. */
-struct verdict settle_sample(struct gate *gate, struct device *device, const struct sample *sample,
+struct verdict settle_sample(struct gate *gate, struct gate_part *own, const struct sample *sample,
                              const struct outlook *outlook);

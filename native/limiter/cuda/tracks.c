@@ -27,25 +27,30 @@ void size_batches(struct track *track) {
     /* A few short launches say little about the next, so batches grow only as launches finish. */
     u64 largest = MIN(FIRST_BATCH + track->finished[0] + track->finished[1],
                       track->lane->is_limited ? LARGEST_LIMITED_BATCH : LARGEST_BATCH);
+    /* Launches that finish faster than that would have to ask the meter between its ticks. */
+    largest = MAX(largest, track->most_in_tick);
     u64 fitting = each_ns ? (u64)(queue_ns / each_ns / 2) : largest;
     track->batch_size = MAX(MIN(fitting, largest), 1);
     track->is_single = track->lane->is_limited && each_ns > MAX(queue_ns / 2, LONG_LAUNCH_NS);
 }
 
-/* Under the lock. Another thread may have got further meanwhile. */
+/* Under the lock. */
 static void note_finished(struct track *track, int side, u64 recorded) {
-    if (recorded <= track->finished[side]) return;
     u64 launches = recorded - track->finished[side];
-    double kept = 1 - MIN(MAX(track->stalled_ns / RECENT_NS, launches / RECENT_LAUNCHES), 1);
-    track->recent_launches = kept * track->recent_launches + launches;
-    track->recent_ns = kept * track->recent_ns + track->stalled_ns;
+    /* A meter that was stuck has not seen when they finished, which is better only than nothing. */
+    if (!track->recent_launches || !is_meter_stuck(track->lane, now_ns())) {
+        double kept = 1 - MIN(MAX(track->stalled_ns / RECENT_NS, launches / RECENT_LAUNCHES), 1);
+        track->recent_launches = kept * track->recent_launches + launches;
+        track->recent_ns = kept * track->recent_ns + track->stalled_ns;
+    }
     track->finished[side] = recorded;
+    track->newly_finished += launches;
     track->stalled_ns = track->reliefs = track->passes = 0;
     if (!unfinished(track)) track->in_batch = track->unmarked;
     size_batches(track);
 }
 
-bool poll_track(struct pacing *pacing, struct track *track) {
+static bool poll_track(struct pacing *pacing, struct track *track, bool *has_progress) {
     bool is_busy = false;
     for (int side = 0; side < 2; side++) {
         /* Read first, so that the event is of these launches or later ones. */
@@ -59,21 +64,23 @@ bool poll_track(struct pacing *pacing, struct track *track) {
         take(&pacing->lock);
         note_finished(track, side, recorded);
         drop(&pacing->lock);
+        *has_progress = true;
     }
     return is_busy;
 }
 
-void note_if_idle(struct pacing *pacing, struct lane *lane) {
+/* Notes the time if the lane, which had work, is now known to have none. */
+static void note_if_idle(struct pacing *pacing, struct lane *lane) {
     if (lane->idle_at_ns >= lane->busy_at_ns) return;
     FOR_EACH_TRACK(track, pacing)
         if (track->lane == lane && unfinished(track)) return;
     lane->idle_at_ns = now_ns();
 }
 
-bool poll_lane(struct pacing *pacing, struct lane *lane) {
+bool poll_lane(struct pacing *pacing, struct lane *lane, bool *has_progress) {
     bool is_busy = false;
     FOR_EACH_TRACK(track, pacing)
-        if (track->lane == lane) is_busy |= poll_track(pacing, track);
+        if (track->lane == lane) is_busy |= poll_track(pacing, track, has_progress);
     if (!is_busy) note_if_idle(pacing, lane);
     return is_busy;
 }
@@ -81,12 +88,8 @@ bool poll_lane(struct pacing *pacing, struct lane *lane) {
 status note_synchronized(status result) {
     struct pacing *pacing = this_process()->pacing;
     struct lane *lane = pacing ? pacing->tracks[last_track].lane : NULL;
-    if (lane && lane->is_limited && try_take(&lane->querying)) {
-        int mode = relax_capture();
-        poll_lane(pacing, lane);
-        restore_capture(mode);
-        drop(&lane->querying);
-    }
+    if (lane && lane->is_limited && lane->has_rivals && unfinished(&pacing->tracks[last_track]))
+        ask_meter(lane);
     return result;
 }
 
@@ -139,6 +142,7 @@ static struct track *add_track(struct pacing *pacing, void *context, void *const
     }
     track->in_batch = track->unmarked = track->reliefs = track->passes = track->catch_ups = 0;
     track->recent_launches = track->recent_ns = track->stalled_ns = 0;
+    track->newly_finished = track->most_in_tick = 0;
     track->lane = lane;
     size_batches(track);
     pacing->track_count = MAX(pacing->track_count, track + 1 - pacing->tracks);

@@ -1,7 +1,7 @@
 """A container's share on disk: the limiter, its limits, and what its processes count in."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from msgspec import Struct
@@ -15,6 +15,8 @@ from gpuyard.system.sysfs import list_names
 NATIVE_FOLDER = f"{os.path.dirname(os.path.dirname(__file__))}/_native"
 # As in native/limiter/core/usage.h.
 USAGE_HEAD_BYTES, SLOT_BYTES, MOST_PROCESSES = 2048, 32, 1024
+# As in native/limiter/cuda/gate.h.
+_GATE_BYTES = 8192
 # The loader splits its variables at these, and expands what follows a dollar.
 LOADER_SEPARATORS = " :$"
 NO_LIMITER = "gpuyard has no limiter for these devices"
@@ -28,6 +30,8 @@ class Share(Struct, frozen=True, kw_only=True):
     folder: str
     neighbours: str
     limits: Limits
+    # The ids of the workload's other bookings, as a pod has one for each DRA claim.
+    other_entry_ids: tuple[str, ...] = ()
 
     @property
     def limiters(self) -> list[Limiter]:
@@ -69,7 +73,9 @@ class Share(Struct, frozen=True, kw_only=True):
         if _PRELOAD_VARIABLE in self.variables(in_container=False):
             read_only[_PRELOAD_FILE] = f"{self.folder}/preload"
         files = [f"{kind}/{d.name}" for kind in ("usage", "activity") for d in self.limits.devices]
-        return read_only, {f"{OWN_FOLDER}/{name}": f"{self.folder}/{name}" for name in files}
+        return read_only, {
+            f"{OWN_FOLDER}/{name}": f"{self.folder}/{name}" for name in [*files, "gate"]
+        }
 
     def create(self, *, in_container: bool) -> None:
         """The library is copied, so that an upgrade never changes it under a running workload."""
@@ -82,8 +88,7 @@ class Share(Struct, frozen=True, kw_only=True):
             if limiter.variable == _PRELOAD_VARIABLE:
                 line = f"{OWN_FOLDER}/limits/{limiter.library}\n"
                 _write(f"{self.folder}/preload", line.encode(), 0o444)
-        # A container's user can be anyone.
-        mode = 0o666 if in_container else 0o644
+        mode = _counting_mode(in_container)
         for device in self.limits.devices:
             zeroes = bytes(USAGE_HEAD_BYTES + SLOT_BYTES * MOST_PROCESSES)
             _write(f"{self.folder}/usage/{device.name}", zeroes, mode)
@@ -91,6 +96,18 @@ class Share(Struct, frozen=True, kw_only=True):
         with suppress(FileExistsError):
             os.symlink(self.neighbours, f"{self.folder}/neighbours")
         self.publish()
+
+    def join_gate(self, siblings: Iterable[str], *, in_container: bool) -> None:
+        """Link to the gate in one of the workload's other share folders, or make the first."""
+        path = f"{self.folder}/gate"
+        if os.path.exists(path):
+            return
+        os.makedirs(self.folder, exist_ok=True)
+        for folder in siblings:
+            with suppress(FileNotFoundError):
+                os.link(f"{folder}/gate", path)
+                return
+        _write(path, bytes(_GATE_BYTES), _counting_mode(in_container))
 
     def publish(self) -> None:
         """Write the limits, and tell the neighbours in the name of a link to its activity."""
@@ -129,6 +146,11 @@ def claims_by_holder(neighbours: str, device_name: str) -> dict[str, list[str]]:
     for name in list_names(folder):
         claims.setdefault(holder_of(name), []).append(f"{folder}/{name}")
     return claims
+
+
+def _counting_mode(in_container: bool) -> int:
+    """Return the mode of a file that the workload writes. A container's user can be anyone."""
+    return 0o666 if in_container else 0o644
 
 
 def _write(path: str, data: bytes, mode: int) -> None:

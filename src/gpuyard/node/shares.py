@@ -57,7 +57,15 @@ def plan_share(
         folder=_folder(ctx, holder),
         neighbours=neighbours_folder(ctx),
         limits=limits,
+        other_entry_ids=_other_claims(ctx, entry),
     )
+
+
+def _other_claims(ctx: NodeContext, entry: Entry) -> tuple[str, ...]:
+    """Return the ids of the other DRA claims that the pods of this one use."""
+    pods = set(entry.holder.pods)
+    bookings = ctx.ledger.read().bookings() if pods else ()
+    return tuple(e.id for e in bookings if e.id != entry.id and pods.intersection(e.holder.pods))
 
 
 def refuse_if_required(gpus: Gpus | None, obstacle: str | None) -> None:
@@ -94,7 +102,16 @@ def unexpected_notes(grants: Sequence[Grant]) -> list[str]:
 def create(ctx: NodeContext, share: Share, *, in_container: bool) -> None:
     with state_errors(ctx.folder.root):
         _prepare_neighbours(ctx, share)
+        join_gate(ctx, share, in_container=in_container)
         share.create(in_container=in_container)
+
+
+def join_gate(ctx: NodeContext, share: Share, *, in_container: bool) -> None:
+    """Give a share the gate of its workload's other containers, unless it has one."""
+    entry_ids = {share.limits.holder.partition("_")[0], *share.other_entry_ids}
+    holders = (name for name in list_names(_folder(ctx, "")) if name.partition("_")[0] in entry_ids)
+    with state_errors(ctx.folder.root):
+        share.join_gate([_folder(ctx, name) for name in holders], in_container=in_container)
 
 
 def publish(ctx: NodeContext, share: Share) -> None:

@@ -139,9 +139,11 @@ CUresult cuMemGetMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAlloc
     return cuMemGetDefaultMemPool(pool, location, type);
 }
 CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
-    LOCKED;
-    (*pool = &pools[pool_count++])->gpu = gpu_of(properties->location);
-    return OK;
+    {
+        LOCKED;
+        (*pool = &pools[pool_count++])->gpu = gpu_of(properties->location);
+    }
+    return linger(OK);
 }
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
     LOCKED;

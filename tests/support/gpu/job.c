@@ -24,6 +24,7 @@
     X(signal, 0)         /* which the ranks of one job have in common */ \
     X(gated, 0)          /* a step is queued behind a kernel that the host then releases */ \
     X(host_us, 0)        /* the host's own work in a step, while the kernels run */ \
+    X(between_us, 0)     /* and before each launch */ \
     X(sync, 1)           /* 1 waits for each step, 2 polls for its end, and 0 does neither */ \
     X(rest_us, 0)        /* between steps */ \
     X(frees, 0)          /* another thread keeps calling cuMemFree on the first device */ \
@@ -92,6 +93,7 @@ static void step(void) {
     for (int at = 0; at < options.kernels; at++) {
         int64_t work_ns = options.kernel_us * 1000;
         if (options.uneven) work_ns = 1 + rand_r(&random_state) % 2000 * options.kernel_us;
+        sleep_ns(options.between_us * 1000);
         if (options.graph) launch_graph();
         else launch_on_each((struct kernel){work_ns});
         if (options.ranks && (at + 1) % options.every == 0)

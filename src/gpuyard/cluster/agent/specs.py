@@ -62,7 +62,9 @@ def write(
     if share:
         if obstacle := share.host_obstacle(""):
             raise CannotStart(f"its share cannot be enforced: {obstacle}")
-        if not os.path.exists(f"{share.folder}/limits/limits"):
+        if os.path.exists(f"{share.folder}/limits/limits"):
+            shares.join_gate(ctx, share, in_container=True)  # Release 0.1 made none.
+        else:
             shares.create(ctx, share, in_container=True)
         libraries = with_libraries(container.variables, share.variables(in_container=True))
     nodes, mounts = (
