@@ -64,7 +64,7 @@ def test_the_units_resume_each_members_queue_as_that_member(member, units, tmp_p
     env = {"PATH": f"{tmp_path}:{os.defpath}"}
     started = subprocess.check_output(command_of(units / "gpuyard-resume.service"), env=env)
     expected = {f"gpuyard-resume@{uid}.service" for uid in users}
-    assert set(started.decode().split()) == {"start", "--no-block", *expected}
+    assert set(started.decode().split()) == {"start", *expected}
     for uid, user in users.items():
         assert not (user.folder / "ran").exists()
         words = command_of(units / "gpuyard-resume@.service", instance=str(uid))

@@ -106,8 +106,9 @@ cmd_init() {
     mount --bind -o ro "/run/sysctl-${name##*/}" "/proc/sys/$name"
   done
 
-  mount --make-rshared /
   ip link set lo up
+  [[ $1 != systemd ]] || boot_systemd
+  mount --make-rshared /
   touch /run/booted
   exec "$TOOLS/bin/catatonit" -P
 }
@@ -127,7 +128,8 @@ host_up() {
   local home=$DIR/$1 parent pid
   if running "$1"; then return; fi
   [[ -d /sys/fs/cgroup/memory ]] || die "only cgroup v1 (hybrid) machines are supported"
-  host_down "$1"
+  # It keeps its /etc and /var from boot to boot.
+  if [[ $1 == systemd ]]; then host_stop "$1"; else host_down "$1"; fi
   mkdir -p "$home"/{etc,etc.work,pid,run/cdi,var/lib,var/log} "$DIR/logs"
   make_cgroups "$1"
   ip netns add "$ID-$1"
@@ -135,7 +137,7 @@ host_up() {
     join_cgroups "$1"
     exec setsid nsenter "--net=/run/netns/$ID-$1" \
       unshare --mount --pid --uts --ipc --cgroup --fork --mount-proc "$SELF" -d "$DIR" _init "$1"
-  ) </dev/null >"$DIR/logs/$1-init.log" 2>&1 9>&- &
+  ) </dev/null >>"$DIR/logs/$1-init.log" 2>&1 9>&- &
   parent=$!
   wait_for "$DIR/logs/$1-init.log" test -e "$home/run/booted"
   pid=$(pgrep -P "$parent")
@@ -145,7 +147,7 @@ host_up() {
 remove_cgroup() { [[ ! -d $1 ]] || find "$1" -depth -type d -delete; }
 
 # Ending a host's init makes the kernel end its PID namespace, containers included.
-host_down() {
+host_stop() {
   local pid cgroup
   [[ -e $DIR/$1/cgroups ]] || return 0
   if pid=$(host_pid "$1"); then kill -KILL "$pid"; fi
@@ -155,6 +157,12 @@ host_down() {
   done <"$DIR/$1/cgroups"
   while read -r cgroup; do wait_for /dev/null remove_cgroup "$cgroup"; done <"$DIR/$1/cgroups"
   if [[ -e /run/netns/$ID-$1 ]]; then ip netns delete "$ID-$1"; fi
+  rm -rf --one-file-system "${DIR:?}/$1/run"
+}
+
+host_down() {
+  [[ -e $DIR/$1/cgroups ]] || return 0
+  host_stop "$1"
   rm -rf --one-file-system "${DIR:?}/$1"
 }
 

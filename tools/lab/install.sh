@@ -21,6 +21,12 @@ unpack_debs() { # SUITE PACKAGE...
   rm -rf "$work"
 }
 
+install_debs() { # PACKAGE...
+  apt-get -qq update
+  DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends --no-upgrade "$@" \
+    >/dev/null
+}
+
 conda_env() { # NAME SPEC...
   rm -rf "${TOOLS:?}/$1"
   micromamba create -q -y -p "$TOOLS/$1" --override-channels -c conda-forge "${@:2}"
@@ -107,11 +113,11 @@ cmd_install() {
   mkdir -p "$TOOLS/bin"
   exec 9>"$TOOLS/lock"
   flock 9
+  # Without systemd-sysv, this does not become the machine's init.
+  [[ -x /lib/systemd/systemd && -e /lib/systemd/system/dbus.socket ]] || install_debs dbus systemd
   if installed; then return; fi
   command -v micromamba >/dev/null || die "micromamba is needed"
-  apt-get -qq update
-  DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends --no-upgrade \
-    curl iproute2 iptables jq openssl >/dev/null
+  install_debs curl iproute2 iptables jq openssl
   unpack_debs bookworm busybox-static catatonit containerd containernetworking-plugins \
     docker-registry docker.io musl runc tini
   unpack_debs trixie containerd docker-cli docker.io etcd-server prometheus promtool

@@ -12,21 +12,24 @@ from pathlib import Path
 
 from gpuyard.model.errors import StateError, quote
 from gpuyard.node.user_folder import ACTIVE
+from gpuyard.system.systemd import RESUMING_FOLDER
 
 _FOLDER = "/etc/systemd/system"
 _NAME = "gpuyard-resume"
 # What a unit can hold as it is, without any of systemd's or the shell's kinds of quoting.
 _PLAIN_PATH = r"[\w./+@-]+"
-# A member can choose the name of a folder in `users`, but not its owner.
+# A member can choose the name of a folder in `users`, but not its owner. No queued job starts
+# while this unit runs, so that the queue keeps its order whichever member is resumed first.
 _FOR_ALL = """\
 [Unit]
 Description=Resume the gpuyard jobs of each member
 RequiresMountsFor={state}
 
 [Service]
-Type=oneshot
+RuntimeDirectory={resuming}
+RuntimeMaxSec=3min
 ExecStart=/bin/sh -c "find {state}/users -mindepth 1 -maxdepth 1 -type d \
--printf '{name}@%%U.service ' | xargs -r systemctl start --no-block"
+-printf '{name}@%%U.service ' | xargs -r systemctl start"
 
 [Install]
 WantedBy=multi-user.target
@@ -36,7 +39,7 @@ _FOR_ONE = """\
 [Unit]
 Description=The gpuyard jobs of user %i that were resumed at boot
 After=remote-fs.target nss-user-lookup.target network-online.target docker.service
-After=nvidia-persistenced.service nvidia-fabricmanager.service
+After=dbus.service nvidia-persistenced.service nvidia-fabricmanager.service
 Wants=network-online.target
 ConditionDirectoryNotEmpty={state}/users/%i/{active}
 
@@ -69,7 +72,9 @@ def install(state_folder: str, sysroot: str | None) -> str:
     try:
         (wants := folder / "multi-user.target.wants").mkdir(parents=True, exist_ok=True)
         for name, text in ((f"{_NAME}@.service", _FOR_ONE), (f"{_NAME}.service", _FOR_ALL)):
-            (folder / name).write_text(text.format(name=_NAME, active=ACTIVE, **paths))
+            (folder / name).write_text(
+                text.format(name=_NAME, active=ACTIVE, resuming=RESUMING_FOLDER, **paths)
+            )
         with suppress(FileExistsError):
             (wants / name).symlink_to(f"{_FOLDER}/{name}")
     except OSError as error:
