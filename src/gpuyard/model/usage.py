@@ -13,6 +13,7 @@ from gpuyard.model.units import GIB, format_bytes
 _MARGIN_OVER_WANTED, _MARGIN_OVER_PEAK = 1.1, 1.25
 # Fewer looks say too little of a job to advise a smaller share.
 _FEWEST_SAMPLES = 12
+_NOTABLE_GROWTH = 1.1
 
 
 class GrantUsage(Struct, frozen=True, kw_only=True):
@@ -41,6 +42,29 @@ class GrantUsage(Struct, frozen=True, kw_only=True):
         total = (self.mean_utilization_percent or 0) * self.samples + percent
         samples = self.samples + 1
         return replace(self, mean_utilization_percent=total / samples, samples=samples)
+
+    def followed_by(self, later: "GrantUsage") -> "GrantUsage":
+        """Join the figures of two periods. The limiter's own already cover both."""
+        samples = self.samples + later.samples
+        total = sum((each.mean_utilization_percent or 0) * each.samples for each in (self, later))
+        return replace(
+            self.with_peak(later.peak_memory_bytes),
+            mean_utilization_percent=total / samples if samples else None,
+            samples=samples,
+            refusals=max(self.refusals, later.refusals),
+            wanted_bytes=max(self.wanted_bytes or 0, later.wanted_bytes or 0) or None,
+            device_bytes=later.device_bytes or self.device_bytes,
+        )
+
+
+def has_news(saved: Sequence[GrantUsage], latest: Sequence[GrantUsage]) -> bool:
+    """Whether the peak, or the most that was refused, has grown enough to be worth saving early."""
+
+    def totals(usage: Sequence[GrantUsage]) -> tuple[int, int]:
+        return sum(x.peak_memory_bytes or 0 for x in usage), sum(x.wanted_bytes or 0 for x in usage)
+
+    pairs = zip(totals(saved), totals(latest), strict=True)
+    return any(new_bytes > old_bytes * _NOTABLE_GROWTH for old_bytes, new_bytes in pairs)
 
 
 def advice_for(grants: Sequence[Grant], usage: Sequence[GrantUsage], *, succeeded: bool) -> str:

@@ -16,7 +16,9 @@ from gpuyard.node.owners import Owners
 def with_sample(
     history: Sequence[GrantUsage], ctx: NodeContext, entry: Entry, inventory: Inventory
 ) -> tuple[GrantUsage, ...]:
-    """Return the history after one more look at the driver."""
+    """Return the history after one more look at the driver. A simulated host has none."""
+    if ctx.settings.simulate:
+        return with_counters(history, ctx, entry)
     owners, by_id = Owners(), {device.id: device for device in inventory.walk()}
     sampled = []
     for grant in readings.with_use(ctx, [entry], inventory, owners)[entry.id]:

@@ -1,7 +1,7 @@
 """A pod as a workload's status. No I/O."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -17,9 +17,11 @@ from gpuyard.backends.kubernetes.naming import (
     WORKLOAD,
     Note,
     dra_device_id,
+    dra_device_name,
     is_mig,
 )
 from gpuyard.backends.kubernetes.pooling import as_used, pool_of
+from gpuyard.backends.kubernetes.usage import usage_of, used_grants
 from gpuyard.clients.kube.objects import Pod, PodStatus, Wire
 from gpuyard.executors.engine.failures import start_failure
 from gpuyard.model.errors import CannotStart, InvalidField
@@ -32,6 +34,7 @@ from gpuyard.model.statuses import (
     Status,
     overdue,
 )
+from gpuyard.model.usage import GrantUsage, advice_for
 from gpuyard.model.workloads import KUBERNETES
 
 _NO_IMAGE = ("ErrImageNeverPull", "InvalidImageName")
@@ -256,7 +259,7 @@ def _grants(pod: OwnPod, note: Note, by_name: Mapping[str, claims.Claim]) -> Ite
                     dra_device_id(result.device) if result.driver == DRA_DRIVER else result.device
                 )
                 found.append(holding.as_grant(device_id, container.name, role))
-    for grant in found:
+    for grant in found or used_grants(pod):
         name, role = note.containers.get(grant.container, (grant.container, grant.role))
         grant = replace(
             grant,
@@ -268,6 +271,14 @@ def _grants(pod: OwnPod, note: Note, by_name: Mapping[str, claims.Claim]) -> Ite
             grant = replace(grant, isolation="library", isolation_note="for programs with glibc")
         is_partition = grant.card_id != grant.device_id or is_mig(grant.device_id)
         yield replace(grant, isolation="hardware") if is_partition else grant
+
+
+def _usage(pod: OwnPod, note: Note, grants: Sequence[Grant]) -> Iterator[GrantUsage]:
+    """Yield the agent's figures, under the names that the grants have. DRA respells an id."""
+    ids = {dra_device_name(grant.device_id): grant.device_id for grant in grants}
+    for usage in (each for each in usage_of(pod) if each.container in note.containers):
+        device_id = ids.get(dra_device_name(usage.device_id), usage.device_id)
+        yield replace(usage, container=note.containers[usage.container][0], device_id=device_id)
 
 
 def status_of(pod: OwnPod, note: Note, claims_by_name: Mapping[str, claims.Claim]) -> Status:
@@ -282,6 +293,8 @@ def status_of(pod: OwnPod, note: Note, claims_by_name: Mapping[str, claims.Claim
         message = "it is being stopped"
     ends = (each.ended_at for each in containers if each.ended_at)
     submitted_at = datetime.fromisoformat(meta.creation_timestamp or "")
+    grants = tuple(_grants(pod, note, claims_by_name))
+    usage = tuple(_usage(pod, note, grants))
     return Status(
         name=note.name,
         namespace=meta.namespace,
@@ -291,7 +304,9 @@ def status_of(pod: OwnPod, note: Note, claims_by_name: Mapping[str, claims.Claim
         reason=seen.reason,
         message=message,
         exit_code=seen.exit_code,
-        grants=tuple(_grants(pod, note, claims_by_name)),
+        grants=grants,
+        usage=usage,
+        advice=advice_for(grants, usage, succeeded=seen.state == "succeeded"),
         owner=note.owner,
         request=note.request,
         # Stopping a pod shortens its deadline.

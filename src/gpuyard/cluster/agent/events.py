@@ -1,4 +1,4 @@
-"""Events about pods and the node, and the eviction of pods whose trouble lasts."""
+"""Events about pods and the node, annotations on pods, and evictions for lasting trouble."""
 
 import time
 from collections import deque
@@ -6,13 +6,15 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec import Struct
 
-from gpuyard.clients.kube.api import Api
+from gpuyard.clients.kube.api import MERGE_PATCH, Api
 from gpuyard.clients.kube.objects import Pod
+from gpuyard.clients.kube.retry import PassingFailure
 from gpuyard.cluster.service import log
 from gpuyard.model.errors import ClusterError
 
 _MOST_WAITING_EVENTS = 256
 _EVICT_AGAIN_SECONDS = 10
+_NOT_FOUND = 404
 
 
 class _Trouble(Struct):
@@ -31,12 +33,13 @@ class Events:
         self._api, self._node, self._wake = api, node, wake
         self._events: deque[tuple[Mapping[str, str], str, str]] = deque(maxlen=_MOST_WAITING_EVENTS)
         self._troubles: dict[str, _Trouble] = {}
+        self._annotations: deque[tuple[Pod, str, str]] = deque(maxlen=_MOST_WAITING_EVENTS)
 
     def __contains__(self, uid: str) -> bool:
         return uid in self._troubles
 
     def __bool__(self) -> bool:
-        return bool(self._troubles or self._events)
+        return bool(self._troubles or self._events or self._annotations)
 
     def about_node(self, reason: str, message: str) -> None:
         log.warning("%s", message)
@@ -51,6 +54,9 @@ class Events:
         about = {"kind": "Pod", "namespace": meta.namespace, "name": meta.name, "uid": meta.uid}
         self._events.append((about, reason, message))
         self._wake()
+
+    def annotate(self, pod: Pod, key: str, text: str) -> None:
+        self._annotations.append((pod, key, text))
 
     def trouble(self, pod: Pod, reason: str, message: str, evict_after_seconds: float) -> None:
         """Report a pod's trouble in one event, however often it is seen, and set when to evict."""
@@ -79,6 +85,21 @@ class Events:
             elif time.monotonic() >= trouble.evict_at:
                 trouble.evict_at = time.monotonic() + _EVICT_AGAIN_SECONDS
                 self._evict(trouble)
+        while self._annotations:
+            self._annotate(*self._annotations[0])
+            self._annotations.popleft()
+
+    def _annotate(self, pod: Pod, key: str, text: str) -> None:
+        """Write through the status, since the right to patch a pod would cover its image too."""
+        # The UID keeps it from a later pod of the same name.
+        change = {"metadata": {"uid": pod.metadata.uid, "annotations": {key: text}}}
+        try:
+            self._api.call("PATCH", f"{pod.path}/status", change, content_type=MERGE_PATCH)
+        except ClusterError as error:
+            if error.status is None or isinstance(error, PassingFailure):
+                raise
+            if error.status != _NOT_FOUND:
+                log.warning("cannot write %s on pod %s: %s", key, pod.title, error.cause)
 
     def _evict(self, trouble: _Trouble) -> None:
         meta = trouble.pod.metadata

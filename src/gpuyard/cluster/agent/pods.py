@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes.annotations import grants_of
+from gpuyard.backends.kubernetes.annotations import GRANT, grants_of
 from gpuyard.backends.kubernetes.pooling import as_used, pool_of
 from gpuyard.clients.kube.objects import Pod
 from gpuyard.cluster import hami
@@ -18,6 +18,7 @@ from gpuyard.cluster.agent import bookings, kubelet, specs
 from gpuyard.cluster.agent.cards import Cards
 from gpuyard.cluster.agent.events import Events
 from gpuyard.cluster.agent.kubelet import Assignment, Folders
+from gpuyard.cluster.agent.usage import UsageReports
 from gpuyard.cluster.config import Config
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.liveness import pod_is_gone
@@ -61,6 +62,7 @@ class Pods:
         self._pods: dict[str, Pod] = {}
         self.has_listed = False
         self.booking = threading.RLock()
+        self.usage = UsageReports(ctx, events)
         self._overuse_checks: dict[str, OveruseCheck] = {}
         # By entry id, the devices on which the latest look found it without a grant.
         self._was_astray: dict[str, set[str]] = {}
@@ -189,7 +191,10 @@ class Pods:
         self._fault = "", 0
 
     def sweep(self) -> None:
-        specs.sweep(self._folders, self._ctx.ledger.read().entries)
+        entries = self._ctx.ledger.read().entries
+        self.usage.track(entries.values())
+        self.usage.close_all_but(entries)
+        specs.sweep(self._folders, entries)
         shares.sweep(self._ctx)
         partitions.sweep(self._ctx)
 
@@ -198,9 +203,9 @@ class Pods:
         try:
             yield
         except GpuyardError as error:
-            seconds = (
-                math.inf if pod.status.phase == "Running" else self._config.evict_after_seconds
-            )
+            # One without a grant waits for an idle card.
+            is_kept = pod.status.phase == "Running" or GRANT not in pod.metadata.annotations
+            seconds = math.inf if is_kept else self._config.evict_after_seconds
             self._events.trouble(pod, _NOT_BOOKED, error.cause, seconds)
             raise
         self._events.clear(pod.local_uid, _NOT_BOOKED)
@@ -233,6 +238,7 @@ class Pods:
     def _release_ended(self) -> dict[str, Entry]:
         """Release the pods that have ended, and return those that stay booked."""
         booked = {e.id: e for e in self._ctx.ledger.read().bookings() if e.pod_uids == (e.id,)}
+        self.usage.track(booked.values())
         for uid, entry in list(booked.items()):
             pod = self._pods.get(uid)
             if pod.has_ended if pod else self.has_listed and self._has_left(entry):
@@ -269,6 +275,10 @@ class Pods:
                             self._write(scene, booked[uid], pod, own if uid in self._events else ())
                 self._check_plugin(pod, own)
             self.sweep()
+        with self._arrived:
+            pods = dict(self._pods)
+        if self.has_listed:
+            self.usage.report(pods)
 
     def _is_bookable(self, scene: Scene, pod: Pod, assigned: Sequence[Assignment]) -> bool:
         if pod.metadata.deletion_timestamp and not assigned:
@@ -290,6 +300,11 @@ class Pods:
     def check_shares(self, scene: Scene, entries: Sequence[Entry]) -> None:
         """Check each pod's use against the driver's figures, as a keeper does for a local job."""
         terms, live = self._ctx.settings.share_terms(), self.live()
+        # A pod is booked before its image is pulled, which is no part of its mean.
+        self.usage.sample(
+            scene.host.inventory,
+            {uid for uid, pod in live.items() if pod.status.phase == "Running"},
+        )
         self._overuse_checks = {
             e.id: self._overuse_checks[e.id] for e in entries if e.id in self._overuse_checks
         }

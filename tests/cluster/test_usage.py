@@ -1,0 +1,115 @@
+"""What the agent writes of a pod's use, and how often."""
+
+import json
+import time
+
+import pytest
+from msgspec.structs import replace
+
+from gpuyard.backends.kubernetes.annotations import Holding
+from gpuyard.backends.kubernetes.usage import USAGE, usage_of, used_grants
+from gpuyard.clients.kube.objects import Container, Metadata, Pod, PodSpec
+from gpuyard.cluster.agent.usage import UsageReports
+from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
+from gpuyard.inputs.settings import load_settings
+from gpuyard.ledger.entries import Entry, Holder
+from gpuyard.model.devices import Reading
+from gpuyard.model.units import GIB
+from gpuyard.node.context import NodeContext
+
+HOST = BUILTIN_HOSTS["dgx-h100"]()
+CARD = HOST.devices[0]
+
+
+class Node:
+    """One pod with a whole card, and a look at the driver every 5 s."""
+
+    def __init__(self):
+        self.seconds, self.writes = 0, []
+        spec = PodSpec(containers=[Container(name="main")])
+        self.pod = Pod(metadata=Metadata(name="w", uid="u", annotations={}), spec=spec)
+        self.start_agent()
+
+    def start_agent(self):
+        grant = Holding(whole=True, memory_bytes=80 * GIB).as_grant(CARD.id, "main")
+        entry = Entry(
+            id="u",
+            name="w",
+            backend="kubernetes",
+            owner_uid=0,
+            priority=0,
+            arrived_at=0,
+            requests=(),
+            holder=Holder(lifeline="agent", pods_folder="/pods"),
+            grants=(grant,),
+        )
+        self.reports = UsageReports(NodeContext(load_settings()), self)
+        self.reports.track([entry])
+
+    def annotate(self, pod, key, text):
+        pod.metadata.annotations[key] = text
+        self.writes.append(self.seconds)
+
+    def run(self, seconds, used_gib, percent):
+        reading = Reading(memory_used_bytes=used_gib * GIB, utilization_percent=percent)
+        for _ in range(seconds // 5):
+            self.reports.sample(replace(HOST, devices=(replace(CARD, reading=reading),)), {"u"})
+            self.reports.report({"u": self.pod})
+            self.seconds += 5
+
+    def end(self):
+        self.pod.status.phase = "Succeeded"
+        self.reports.close_all_but(())
+        for _ in range(2):
+            self.reports.report({"u": self.pod})
+        (usage,) = usage_of(self.pod)
+        return usage.peak_memory_bytes // GIB, usage.mean_utilization_percent
+
+
+@pytest.fixture
+def node(monkeypatch):
+    made = Node()
+    monkeypatch.setattr(time, "monotonic", lambda: made.seconds)
+    return made
+
+
+def test_a_short_pod_costs_one_write_at_its_end(node):
+    node.run(20, 9, 80)
+    node.run(20, 1, 20)
+    assert (node.end(), node.writes) == ((9, pytest.approx(50)), [40])
+    assert [(grant.device_id, grant.whole) for grant in used_grants(node.pod)] == [(CARD.id, True)]
+
+
+def test_a_long_pod_is_written_to_for_a_higher_peak_and_else_seldom(node):
+    for used_gib in range(1, 25):
+        node.run(5, used_gib, 50)
+    node.run(2000, 24, 50)
+    assert node.writes == [60, 120, 1920]
+
+
+def test_a_new_agent_goes_on_from_what_the_last_one_wrote(node):
+    node.run(65, 9, 90)
+    node.start_agent()
+    node.run(130, 2, 30)
+    assert node.end() == (9, pytest.approx(50))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"pod_uid":"u"', '"pod_uid":"another"'),
+        ('"samples":1', '"samples":-1'),
+        ('"wanted_bytes":null', f'"wanted_bytes":{10**400}'),
+        ('"mean_utilization_percent":50.0', '"mean_utilization_percent":1e308'),
+        ('"version":1', '"version":2'),
+        ("{", "["),
+    ],
+    ids=["copied", "negative", "huge", "no percentage", "newer", "no JSON"],
+)
+def test_figures_that_are_copied_or_damaged_are_ignored(node, old, new):
+    node.run(5, 9, 50)
+    node.end()
+    given = node.pod.metadata.annotations
+    assert json.loads(given[USAGE])["usage"]
+    given[USAGE] = given[USAGE].replace(old, new)
+    assert (usage_of(node.pod), used_grants(node.pod)) == ((), [])
