@@ -25,9 +25,10 @@ def bind(args):
 
 
 api, opened = connect(), listen(sys.argv[1], "address")
+binders = ThreadPoolExecutor(16)
 routes = [
     route("/filter", Offered, lambda args: {"NodeNames": [random.choice(args.node_names)]}),
-    route("/bind", BindArgs, bind, ThreadPoolExecutor(16)),
+    route("/bind", BindArgs, lambda args: binders.submit(bind, args)),
 ]
 print("ready", file=sys.stderr, flush=True)
 run([(server_for(Starlette(routes=routes)), opened)])

@@ -32,7 +32,7 @@ class Scheduling:
                 "uid": name,
                 "annotations": {annotations.DEVICES: text, **dict(given)},
             },
-            "status": {"allocatable": {"cpu": "64", "memory": "512Gi"}},
+            "status": {"allocatable": {"cpu": "64", "memory": "512Gi", "pods": "110"}},
         }
         self.state.node_changed(decoded(found, objects.Node))
         return [card.id for card in inventory.devices]
@@ -99,3 +99,11 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@pytest.fixture
+def plane(monkeypatch):
+    """A control plane in miniature, with no nodes yet."""
+    from tests.cluster.control_plane import ControlPlane
+
+    return ControlPlane(monkeypatch)

@@ -8,7 +8,7 @@ import pytest
 
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.clients.kube import objects
-from gpuyard.cluster.scheduler.extender import FilterArgs, PreemptArgs
+from gpuyard.cluster.scheduler.extender import FilterArgs
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.model.requests import at_peak
 from gpuyard.model.vendor_terms import VendorTerms
@@ -262,57 +262,6 @@ def test_whole_nodes_in_place_of_names_and_many_refusals(cluster):
     assert list(reply["FailedAndUnresolvableNodes"]) == ["n0", "unknown"]
 
 
-def test_preemption_adds_the_least_important_and_drops_hopeless_nodes(cluster):
-    for name, priorities in (("a", (0, 1, 2)), ("b", (0, 9, 9))):
-        one = {"nvidia.com/use-gpuuuid": cluster.node(name)[2]}
-        for at, priority in enumerate(priorities):
-            cluster.place(
-                pod(f"{name}{at}", mem=7000, annotations=one, spec={"priority": priority}), [name]
-            )
-    offered = {"a": {"Pods": [{"UID": "a0"}], "NumPDBViolations": 1}, "b": {"Pods": None}, "c": {}}
-    args = {
-        "Pod": pod("p", mem=15000, annotations=one, spec={"priority": 5}),
-        "NodeNameToMetaVictims": offered,
-    }
-    assert cluster.extender.preempt(decoded(args, PreemptArgs))["NodeNameToMetaVictims"] == {
-        "a": {"Pods": [{"UID": "a0"}, {"UID": "a1"}], "NumPDBViolations": 1}
-    }
-
-
-@pytest.mark.parametrize("given", ["a0", "b0"])
-def test_preemption_goes_on_with_the_card_that_is_begun(cluster, given):
-    cards = cluster.node("n")[:2]
-    for name, card in zip("ab", cards, strict=True):
-        for at in range(3):
-            on_card = {"nvidia.com/use-gpuuuid": card}
-            cluster.place(pod(f"{name}{at}", mem=14000, annotations=on_card))
-    either = {"nvidia.com/use-gpuuuid": ",".join(cards)}
-    args = {
-        "Pod": pod("p", mem=30000, annotations=either, spec={"priority": 5}),
-        "NodeNameToMetaVictims": {"n": {"Pods": [{"UID": given}]}},
-    }
-    reply = cluster.extender.preempt(decoded(args, PreemptArgs))["NodeNameToMetaVictims"]
-    assert [each["UID"][0] for each in reply["n"]["Pods"]] == [given[0]] * 2
-
-
-def test_nobody_is_preempted_for_a_pod_that_its_quota_refuses(cluster):
-    def victims(**limits):
-        args = {
-            "Pod": cluster.identified(pod("p", **limits)),
-            "NodeNameToMetaVictims": {"n": {"Pods": [{"UID": "a"}]}},
-        }
-        return list(cluster.extender.preempt(decoded(args, PreemptArgs))["NodeNameToMetaVictims"])
-
-    cluster.node("n")
-    cluster.place(pod("a", mem=9000))
-    quota = {
-        "metadata": {"namespace": "team"},
-        "spec": {"hard": {"limits.nvidia.com/gpumem": "10k"}},
-    }
-    cluster.state.quotas.set(decoded(quota, objects.Quota))
-    assert (victims(gpu=1), victims(mem=10000)) == ([], ["n"])
-
-
 def test_the_tightest_quota_counts_a_pods_peak(cluster):
     cluster.node("n")
     for name, hard in (
@@ -383,15 +332,20 @@ def test_no_card_is_overbooked_and_a_restart_finds_the_same_state(seed):
     assert (first.state.fleet.planes == second.state.fleet.planes).all()
 
 
-def test_a_pod_that_was_refused_before_room_appeared_is_tried_again_once():
-    touched = []
+def test_a_pod_that_was_refused_before_room_appeared_is_tried_again_once(monkeypatch):
+    touched, clock = [], SimpleNamespace(now=time.monotonic())
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     api = SimpleNamespace(call=lambda method, path, *_, **__: touched.append(path))
     cluster = Scheduling(api)
+
+    def look():
+        clock.now += 2
+        cluster.extender.controller.step()
 
     def after_a_quiet_while():
         touched.clear()
         for _ in range(3):
-            cluster.extender.requeue_refused()
+            look()
         return touched
 
     cluster.node("n", "dgx-h100")
@@ -400,7 +354,7 @@ def test_a_pod_that_was_refused_before_room_appeared_is_tried_again_once():
         cluster.refusal(pod(name, gpu=1))
     assert after_a_quiet_while() == []
     cluster.state.release("holder")
-    cluster.extender.requeue_refused()
+    look()
     assert touched == []
     # kube-scheduler comes back for two of them by itself.
     cluster.place(pod("placed", gpu=1))

@@ -22,7 +22,9 @@ def test_the_schedulers_grants_queue_and_quotas(cluster):
     def scrape():
         return Scrape(metrics.scrape().text().decode())
 
+    cluster.extender.is_ready = False
     assert (scrape()("source_up"), scrape()("queue_length")) == ([0], [])
+    cluster.extender.is_ready = True
     ids = cluster.node("n")
     quota = {
         "metadata": {"namespace": "team"},
@@ -36,8 +38,8 @@ def test_the_schedulers_grants_queue_and_quotas(cluster):
         waiter = cluster.identified(pod(name, gpu=1) if asks else pod(name))
         made = datetime.fromtimestamp(time.time() - age_seconds, UTC)
         waiter["metadata"]["creationTimestamp"] = made.isoformat()
-        metrics.unplaced.changed(decoded(waiter))
-    metrics.unplaced.listed({"a", "b", "c"})
+        cluster.extender.controller.pod_changed(decoded(waiter))
+    cluster.extender.controller.pods_listed({'p"\n', "a", "b", "c"})
 
     found = scrape()
     reserved = found.by("device", "cluster_device_memory_reserved_bytes", node="n")

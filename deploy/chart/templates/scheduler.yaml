@@ -13,6 +13,37 @@ kind: ClusterRole
 metadata: {{- include "gpuyard.metadata" $self | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [resourcequotas/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  # To lift the quota's scheduling gate. The policy below keeps it from changing images.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- include "gpuyard.metadata" (list . "quota-gate") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}]
+  variables:
+    - {name: ours, expression: {{ printf "request.userInfo.username == %q" (include "gpuyard.account" $self) | quote }}}
+    - name: lifts
+      expression: >-
+        oldObject.spec.?schedulingGates.orValue([]).exists(gate, gate.name == "gpuyard.io/quota") &&
+        !object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == "gpuyard.io/quota")
+  validations:
+    - expression: variables.ours || !variables.lifts
+      message: only gpuyard's scheduler may lift the gate gpuyard.io/quota
+      reason: Forbidden
+    - expression: >-
+        !variables.ours || (object.spec.containers == oldObject.spec.containers &&
+        object.spec.?initContainers == oldObject.spec.?initContainers)
+      message: gpuyard's scheduler may not change a pod's containers
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- include "gpuyard.metadata" (list . "quota-gate") | nindent 2 }}
+spec: {policyName: {{ include "gpuyard.name" . }}-quota-gate, validationActions: [Deny]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

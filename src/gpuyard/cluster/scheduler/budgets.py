@@ -45,7 +45,7 @@ class Budgets:
                     return False
         return True
 
-    def spend(self, victim: Resident) -> None:
+    def spend(self, victim: Resident, count: int = 1) -> None:
         """Count an eviction until the watch brings its budget's next status."""
         for budget in self.over(victim).values():
-            budget.status.disruptions_allowed -= 1
+            budget.status.disruptions_allowed -= count

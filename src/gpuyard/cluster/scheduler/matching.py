@@ -4,6 +4,9 @@ kube-scheduler stays the judge. These only keep a plan from what it is sure to r
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+
+import msgspec
 
 from gpuyard.clients.kube.objects import Pod, PodTerm, Requirement, Selector, Taint
 
@@ -34,6 +37,15 @@ def selects(selector: Selector | None, labels: Labels) -> bool:
     if selector is None or not selector.match_labels.items() <= labels.items():
         return False
     return all(meets(each, labels.get(each.key)) for each in selector.match_expressions)
+
+
+def selects_json(selector: bytes, labels: Labels) -> bool:
+    return selects(_decoded(selector), labels)
+
+
+@lru_cache(4096)
+def _decoded(selector: bytes) -> Selector:
+    return msgspec.json.decode(selector, type=Selector)
 
 
 def _selects_node(term: Selector, name: str, labels: Labels) -> bool:

@@ -57,6 +57,8 @@ class NodeState(Struct, kw_only=True):
     has_hami: bool = False
     is_whole: bool = False
     has_nics: bool = False
+    # By vendor, the slots of its healthy cards.
+    slots: Mapping[str, int] = {}
     paused: dict[str, str] = {}
     shunned_until: float = 0
     amd_addresses: dict[str, str] = {}

@@ -211,6 +211,10 @@ class Quotas:
     def __iter__(self) -> Iterator[tuple[Quota, list[Limit]]]:
         return (each for quotas in self._known.values() for each in quotas.values())
 
+    def limit(self, namespace: str) -> bool:
+        """Whether any quota of the namespace limits GPU memory or compute."""
+        return bool(self._known.get(namespace))
+
     def limits_on(self, traits: Traits) -> list[Limit]:
         quotas = self._known.get(traits.namespace, {}).values()
         return [limit for _, limits in quotas for limit in limits if limit.applies_to(traits)]

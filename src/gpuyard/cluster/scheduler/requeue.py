@@ -3,15 +3,9 @@
 It retries at each event, but may hear of one before we do, and hears nothing of quotas.
 """
 
-from datetime import UTC, datetime
-
-from gpuyard.backends.kubernetes import annotations
 from gpuyard.clients.kube import objects
-from gpuyard.clients.kube.api import MERGE_PATCH, Api
-from gpuyard.cluster.service import log
-from gpuyard.model.errors import ClusterError
+from gpuyard.cluster.scheduler.actions import Target
 
-LOOK_SECONDS = 2
 # One that is placed is an event, at which all the others are tried.
 _MOST_AT_ONCE = 16
 # Nobody reports the deletion of a pod that waits.
@@ -22,8 +16,8 @@ class Requeuer:
     """The refused pods that may need another try. `changes` counts whatever may have made room."""
 
     def __init__(self) -> None:
-        # By UID, oldest first: the pod's path, and the count when it was refused.
-        self._refused: dict[str, tuple[str, int]] = {}
+        # By UID, oldest first: the pod, and the count when it was refused.
+        self._refused: dict[str, tuple[Target, int]] = {}
         # Since the last look, kube-scheduler has asked nothing if this is not None.
         self._quiet_at: int | None = None
 
@@ -31,28 +25,17 @@ class Requeuer:
         meta, self._quiet_at = pod.metadata, None
         self._refused.pop(meta.uid, None)
         if is_refused:
-            self._refused[meta.uid] = objects.pod_path(meta.namespace, meta.name), changes
+            self._refused[meta.uid] = Target.of(pod), changes
             if len(self._refused) > _MOST_REMEMBERED:
                 del self._refused[next(iter(self._refused))]
 
-    def take_due(self, changes: int) -> dict[str, str]:
-        """Take the pods that are due another try, as paths by UID.
+    def take_due(self, changes: int) -> list[Target]:
+        """Take the pods that are due another try.
 
         None is due until the cluster is quiet, since any event has them tried anyway.
         """
         was_quiet, self._quiet_at = self._quiet_at == changes, changes
         if not was_quiet:
-            return {}
+            return []
         outdated = [uid for uid, (_, seen) in self._refused.items() if seen != changes]
-        return {uid: self._refused.pop(uid)[0] for uid in outdated[-_MOST_AT_ONCE:]}
-
-
-def requeue_pod(api: Api, uid: str, path: str) -> None:
-    """Have a pod tried again by touching its status, which a scheduler may write."""
-    now = datetime.now(UTC).isoformat(timespec="seconds")
-    body = {"metadata": {"uid": uid, "annotations": {annotations.RETRIED: now}}}
-    try:
-        api.call("PATCH", f"{path}/status", body, content_type=MERGE_PATCH)
-    except ClusterError as error:
-        if error.status not in (404, 409, 422):
-            log.warning("cannot have %s tried again: %s", path, error.cause)
+        return [self._refused.pop(uid)[0] for uid in outdated[-_MOST_AT_ONCE:]]

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -24,19 +24,22 @@ from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish, wish_of
-from gpuyard.cluster.scheduler import metrics, requeue, webhook
+from gpuyard.cluster.scheduler import metrics, webhook
+from gpuyard.cluster.scheduler.controller import STEP_SECONDS, Controller
 from gpuyard.cluster.scheduler.extender import BindArgs, Extender, FilterArgs, PreemptArgs
 from gpuyard.cluster.scheduler.nodes import needs_of
 from gpuyard.cluster.service import in_background, log
 from gpuyard.metrics.endpoint import Endpoint
-from gpuyard.model.errors import InvalidField, InvalidInput
+from gpuyard.model.errors import ClusterError, InvalidField, InvalidInput, quote
 from gpuyard.placement.cluster.fleet import Pod
 from gpuyard.system.serving import listen
 
 T = TypeVar("T")
 # Without nodeCacheCapable a request carries whole nodes. A pod is at most 3 MiB.
 _MOST_EXTENDER_BYTES, _MOST_REVIEW_BYTES = 32 << 20, 8 << 20
-_BINDERS = 16
+# A filter call waits this long to hear which node kube-scheduler chose for the pod before it.
+_CHOICE_SECONDS = 0.1
+_LEASE_SECONDS = 2
 # The policy starts from this many of the pods that are already placed.
 _PODS_TO_LEARN_FROM = 2048
 # Go's clients keep a connection for 90 s, and do not repeat a POST on one that we have closed.
@@ -45,12 +48,12 @@ _KEEP_ALIVE_SECONDS = 120
 
 def follow_cluster(api: Api, extender: Extender) -> None:
     """Follow the cluster's changes. Nodes come first, so that each pod is booked once."""
-    state, stop = extender.state, threading.Event()
+    state, controller, stop = extender.state, extender.controller, threading.Event()
     earlier: deque[tuple[str, Pod, Wish]] = deque(maxlen=_PODS_TO_LEARN_FROM)
 
     def pod_changed(pod: objects.Pod) -> None:
-        state.pod_changed(pod)
-        if not extender.is_ready and len(earlier) < _PODS_TO_LEARN_FROM:
+        controller.pod_changed(pod)
+        if not extender.is_ready and pod.spec.node_name and len(earlier) < _PODS_TO_LEARN_FROM:
             with suppress(InvalidField):
                 if (wish := wish_of(pod, extender.config)).requests:
                     earlier.append((pod.metadata.uid, needs_of(state.amounts_of(pod)), wish))
@@ -62,7 +65,7 @@ def follow_cluster(api: Api, extender: Extender) -> None:
 
         return run
 
-    def follow(path: str, query: dict[str, str], follower: Follower[Any]) -> None:
+    def follow(path: str, follower: Follower[Any]) -> None:
         has_listed = threading.Event()
 
         def listed(uids: set[str]) -> None:
@@ -75,18 +78,22 @@ def follow_cluster(api: Api, extender: Extender) -> None:
             gone=locked(follower.gone),
             listed=locked(listed),
         )
-        in_background(api.follow, f"/api/v1/{path}", query, own, stop)
+        in_background(api.follow, path, {}, own, stop)
         has_listed.wait()
 
-    quotas = state.quotas
+    quotas, budgets = state.quotas, state.budgets
     follow(
-        "resourcequotas",
-        {},
+        "/apis/policy/v1/poddisruptionbudgets",
+        Follower(
+            kind=objects.Budget, changed=budgets.set, gone=budgets.remove, listed=budgets.keep
+        ),
+    )
+    follow(
+        "/api/v1/resourcequotas",
         Follower(kind=objects.Quota, changed=quotas.set, gone=quotas.remove, listed=quotas.keep),
     )
     follow(
-        "nodes",
-        {},
+        "/api/v1/nodes",
         Follower(
             kind=objects.Node,
             changed=state.node_changed,
@@ -95,13 +102,12 @@ def follow_cluster(api: Api, extender: Extender) -> None:
         ),
     )
     follow(
-        "pods",
-        {"fieldSelector": "spec.nodeName!="},
+        "/api/v1/pods",
         Follower(
             kind=objects.Pod,
             changed=pod_changed,
-            gone=lambda pod: state.pod_gone(pod.metadata.uid),
-            listed=state.pods_listed,
+            gone=controller.pod_gone,
+            listed=controller.pods_listed,
         ),
     )
     with extender.lock:
@@ -115,25 +121,55 @@ def follow_cluster(api: Api, extender: Extender) -> None:
         )
 
 
-def keep_requeueing(extender: Extender) -> None:
+def run_controller(api: Api, extender: Extender, lease_path: str | None) -> None:
+    """Read the cluster, and keep acting on it. Without a lease this is the only replica."""
+    follow_cluster(api, extender)
+    if lease_path:
+        in_background(_keep_following_lease, extender.controller, lease_path)
+    else:
+        with extender.lock:
+            extender.controller.lead()
     while True:
-        time.sleep(requeue.LOOK_SECONDS)
-        extender.requeue_refused()
+        time.sleep(STEP_SECONDS)
+        extender.controller.step()
+
+
+def _keep_following_lease(controller: Controller, path: str) -> None:
+    problem = ""
+    while True:
+        try:
+            controller.follow_lease(path, socket.gethostname())
+        except ClusterError as error:
+            # kube-scheduler makes the lease when it first leads.
+            if error.status != 404 and problem != (problem := error.cause):
+                log.warning("cannot read %s: %s", path, problem)
+        time.sleep(_LEASE_SECONDS)
+
+
+def _lease_path(lease: str) -> str:
+    namespace, _, name = lease.partition("/")
+    if not (namespace and name):
+        raise InvalidInput(f"--lease: {quote(lease)} is not possible", "Write NAMESPACE/NAME.")
+    namespace, name = objects.segment(namespace), objects.segment(name)
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}"
 
 
 def route(
-    path: str, kind: type[T], answer: Callable[[T], object], pool: ThreadPoolExecutor | None = None
+    path: str,
+    kind: type[T],
+    answer: Callable[[T], object],
+    after: Callable[[], "Future[None] | None"] = lambda: None,
 ) -> Route:
-    """Make a JSON route. An answer that waits for the API server runs in `pool`."""
+    """Make a JSON route. An answer may be a future. `after` gives one to wait for briefly first."""
     decoder = msgspec.json.Decoder(kind)
 
     async def handle(request: Request) -> Response:
         try:
             given = decoder.decode(await request.body())
-            if pool:
-                reply = await asyncio.get_running_loop().run_in_executor(pool, answer, given)
-            else:
-                reply = answer(given)
+            if earlier := after():
+                await asyncio.wait([asyncio.wrap_future(earlier)], timeout=_CHOICE_SECONDS)
+            if isinstance(reply := answer(given), Future):
+                reply = await asyncio.shield(asyncio.wrap_future(reply))
         except (msgspec.DecodeError, UnicodeError, RecursionError, ClientDisconnect) as error:
             return PlainTextResponse(f"cannot read the request: {error}\n", 400)
         return Response(msgspec.json.encode(reply), media_type="application/json")
@@ -156,8 +192,9 @@ def _probes(extender: Extender) -> list[Route]:
 
 def extender_app(extender: Extender) -> Starlette:
     routes = [
-        route("/filter", FilterArgs, extender.filter),
-        route("/bind", BindArgs, extender.bind, ThreadPoolExecutor(_BINDERS)),
+        route("/filter", FilterArgs, extender.filter, lambda: extender.choice),
+        route("/prioritize", FilterArgs, extender.prioritize),
+        route("/bind", BindArgs, extender.bind),
         route("/preempt", PreemptArgs, extender.preempt),
         _mutate(extender),
     ]
@@ -207,6 +244,7 @@ def serve(
     lease: str | None = None,
 ) -> None:
     """Run the extender and the webhook. `tls` is the webhook's address, certificate and key."""
+    lease_path = _lease_path(lease) if lease else None
     extender, opened = Extender(api, config), listen(address, "--listen")
     if not ipaddress.ip_address(opened.getsockname()[0]).is_loopback:
         raise InvalidInput(
@@ -222,7 +260,6 @@ def serve(
             raise InvalidInput(cause, "Give a certificate and its key, in PEM.") from None
         servers.append((secure, listen(tls[0], "--webhook-listen")))
     if endpoint:
-        metrics.start(endpoint, api, extender)
-    in_background(follow_cluster, api, extender)
-    in_background(keep_requeueing, extender)
+        metrics.start(endpoint, extender)
+    in_background(run_controller, api, extender, lease_path)
     run(servers)

@@ -52,6 +52,7 @@ class State:
         self.config, self.fleet = config, Fleet()
         self.quotas, self.budgets = Quotas(config.rows), Budgets()
         self.gpu_resources = frozenset(resource_names(config))
+        self.vendor_domains = frozenset(name.partition("/")[0] for name in config.vendor_of)
         self._uncounted = nodes.uncounted_resources(config)
         self.nodes: dict[str, NodeState] = {}
         self.residents: dict[str, Resident] = {}
@@ -60,6 +61,7 @@ class State:
         self.holds: set[str] = set()
         # By pod UID: its node, and the time of day until which it is expected to leave.
         self._leaving: dict[str, tuple[str, float]] = {}
+        self._checked_at = 0.0
         # The UIDs of each gang's residents, by its key.
         self.gangs: dict[str, set[str]] = {}
         # How many residents have each priority, and each preference for or against other pods.
@@ -110,6 +112,11 @@ class State:
             if (node := self.nodes.get(name)) and (uid in node.pods or uid in node.held)
         }
         return {uid: name for uid, (name, until) in self._leaving.items() if now < until}
+
+    def has_newly_stuck(self) -> bool:
+        """Whether a pod has overstayed its grace period since the last call."""
+        before, self._checked_at = self._checked_at, time.time()
+        return any(before < until <= self._checked_at for _, until in self._leaving.values())
 
     def is_leaving(self, uid: str) -> bool:
         """Whether the pod has been told to end, even if it is stuck."""
@@ -195,6 +202,8 @@ class State:
         node.host = Host(hami.with_cordon(found.inventory(), given), sharing)
         node.problem, node.paused, node.has_nics = "", found.paused, bool(found.nics)
         node.is_whole, node.amd_addresses = found.mode != "shared", hami.addresses_of(given)
+        cards = Counter(x.vendor for x in node.host.inventory.devices if x.health != "unhealthy")
+        node.slots = {vendor: count * found.split_count for vendor, count in cards.items()}
         self._hardware_changes += 1
         self.choosy.discard(node.name)
         if node.paused or node.is_whole or time.monotonic() < node.shunned_until:

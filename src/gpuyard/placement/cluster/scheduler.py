@@ -1,6 +1,6 @@
 """Choosing a node. A pod's costs are kept, and worked out again only for nodes that changed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -25,7 +25,7 @@ POLICIES: dict[str, Callable[[Fleet], Policy]] = {
     "fgd": Fgd,
     "bestfit": BestFit,
 }
-_MOST_KEPT = 256
+_MOST_KEPT, _MOST_RANKED = 256, 4
 # With more stale nodes than this, it pays to rule out those without room first.
 _MANY_NODES = 64
 
@@ -50,6 +50,8 @@ class Scheduler:
     def __init__(self, fleet: Fleet, policy: Policy) -> None:
         self._fleet, self._policy = fleet, policy
         self._kept: dict[Pod, _Kept] = {}
+        # For the latest ranked pods, by row: the fleet's clock, and what the allocator gave.
+        self._allocated: dict[Pod, dict[int, tuple[int, tuple[Grant, ...] | None]]] = {}
         self._layout = self._rows = -1
 
     def observe(self, pod: Pod) -> None:
@@ -67,9 +69,7 @@ class Scheduler:
         fleet, kept = self._fleet, self._kept_for(pod)
         if not fleet.row_of:
             return None
-        self._refresh(pod, kept)
-        surcharge = self._policy.surcharge(kept.asks)
-        costs = kept.costs if surcharge is None else kept.costs + surcharge
+        costs = self._costs(pod, kept)
         while costs[row := int(costs.argmin())] < np.inf:
             name = fleet.node_at(row).name
             # The best of all is usually a candidate, which saves looking each of them up.
@@ -80,6 +80,26 @@ class Scheduler:
             else:
                 costs[row] = kept.costs[row] = np.inf
         return None
+
+    def rank(self, pod: Pod, candidates: Collection[str]) -> Iterator[tuple[float, Placement]]:
+        """Yield a placement on every candidate that fits, with its cost, cheapest first."""
+        fleet, kept = self._fleet, self._kept_for(pod)
+        costs = self._among(self._costs(pod, kept), candidates)
+        # Replicas come one after another, so the allocator is asked only about nodes that changed.
+        known = self._allocated[pod] = self._allocated.pop(pod, {})
+        if len(self._allocated) > _MOST_RANKED:
+            del self._allocated[next(iter(self._allocated))]
+        changed_at, listed = fleet.changed_at.tolist(), costs.tolist()
+        for row in costs.argsort(kind="stable")[: np.isfinite(costs).sum()].tolist():
+            if row not in known or known[row][0] != changed_at[row]:
+                known[row] = changed_at[row], self._allocate(pod, kept, row)
+            if (grants := known[row][1]) is not None:
+                yield listed[row], Placement(fleet.node_at(row).name, grants)
+
+    def _costs(self, pod: Pod, kept: _Kept) -> Array:
+        self._refresh(pod, kept)
+        surcharge = self._policy.surcharge(kept.asks)
+        return kept.costs if surcharge is None else kept.costs + surcharge
 
     def _among(self, costs: Array, names: Collection[str]) -> Array:
         rows = np.array([x for x in map(self._fleet.row_of.get, names) if x is not None], int)

@@ -12,6 +12,7 @@ from gpuyard.placement.cluster.fleet import FULL, Array, Fleet, Pod
 # In the order of testing. A node's reason is the first test that it fails.
 REASONS = ("kind", "gpu", "cpu", "memory", "fits")
 _MOST_PODS = 500
+_MOST_COPIES = 10_000
 
 
 def tests_passed(fleet: Fleet, pod: Pod) -> Array:
@@ -27,6 +28,24 @@ def tests_passed(fleet: Fleet, pod: Pod) -> Array:
     has_memory = has_cpu & (fleet.columns[:, f.MEMORY] >= pod.memory_bytes)
     passed: Array = np.sum([has_kind, has_gpu, has_cpu, has_memory], 0)
     return passed
+
+
+def most_copies(fleet: Fleet, pod: Pod, *, is_idle: bool = False) -> Array:
+    """Return for each node a number of such pods that its devices cannot exceed."""
+    kind, free_bytes, compute = fleet.planes[: f.LEVEL]
+    if is_idle:
+        sizes = np.array([f.capacity_of(slot) if slot else 0 for slot in fleet.kinds])
+        free_bytes, compute = sizes.take(kind), np.full_like(compute, 100)
+    most = np.full(len(kind), _MOST_COPIES)
+    # The arrays show at most 100 percent, though a card's compute may be booked several times.
+    scaling = max((-(-slot.compute_percent // 100) for slot in fleet.kinds if slot), default=1)
+    for ask in (ask_of(request, fleet) for request in pod.requests):
+        by_memory = np.maximum(free_bytes, 0) // np.maximum(ask.need_bytes.take(kind), 1)
+        need_compute, count = ask.compute.take(kind), ask.request.count or 1
+        by_compute = scaling * compute // np.maximum(need_compute, 1)
+        each = np.where(need_compute, np.minimum(by_memory, by_compute), by_memory)
+        most = np.minimum(most, each.sum(1) // count * ((each > 0).sum(1) >= count))
+    return most
 
 
 def why_refused(fleet: Fleet, pod: Pod) -> str:
