@@ -266,15 +266,17 @@ def test_a_quota_holds_for_every_pod_in_its_scope_and_shows_its_use(kube, other_
 def test_a_seeded_run_never_overbooks_deadlocks_or_preempts_in_vain(kube):
     """Each round deletes some pods, makes others, and is judged at rest. Each pod takes a card."""
     draw, sizes, priorities = random.Random(3), {}, {}
-    cards = {card.id: card for host in HOSTS.values() for card in host.devices}
+    cards = {(node, card.id): card for node, host in HOSTS.items() for card in host.devices}
 
     def at_rest():
         """Give the units that are bound, once the highest waiter can have no more cards."""
         found, taken, units = kube.pods(), Counter(), {}
         for each in (x for x in found if "nodeName" in x["spec"]):
             units.setdefault(each["metadata"]["labels"]["unit"], []).append(each)
-            for key, held in grant_of(each)["main"].items():
-                taken[key] += held["memory_bytes"] / cards[key].memory_bytes
+            has_ended = each["status"]["phase"] in ("Succeeded", "Failed")
+            for key, held in () if has_ended else grant_of(each)["main"].items():
+                where = each["spec"]["nodeName"], key
+                taken[where] += held["memory_bytes"] / cards[where].memory_bytes
         assert max(taken.values(), default=0) <= 1
         if any("deletionTimestamp" in each["metadata"] for each in found):
             return None
