@@ -3,7 +3,7 @@
 import math
 
 from gpuyard.ledger.entries import Entry
-from gpuyard.ledger.standings import LONGEST_SECONDS, Standing, devices_asked, is_job
+from gpuyard.ledger.standings import LONGEST_SECONDS, Run, Standing, devices_asked, is_job
 from gpuyard.queueing.interface import QueueState
 
 # A job with a time limit of at most this is short. A newcomer's jobs are guessed to take as long.
@@ -23,15 +23,19 @@ def is_short(entry: Entry) -> bool:
     return (limit_of(entry) or math.inf) <= SHORT_SECONDS
 
 
+def _runs(standing: Standing) -> list[Run]:
+    return [run for run in standing.runs if 0 <= run.seconds < LONGEST_SECONDS]
+
+
 def expected_seconds(state: QueueState, waiter: Entry) -> float:
     """Return a waiter's time limit, or else the median of its owner's last runs of its size.
 
-    If every job like it that they have started since has run longer already, that counts instead.
+    If every job that they have started since has run longer already, the least of those counts.
     """
     if limit := limit_of(waiter):
         return limit
     standing, size = state.standings.get(waiter.owner_uid, _NEWCOMER), devices_asked(waiter)
-    runs = [run for run in standing.runs if 0 <= run.seconds < LONGEST_SECONDS]
+    runs = _runs(standing)
     times = sorted([x.seconds for x in runs if x.devices == size] or [x.seconds for x in runs])
     guess = max(times[(len(times) - 1) // 2], _LEAST_GUESS_SECONDS) if times else SHORT_SECONDS
     ages = [
@@ -52,8 +56,12 @@ def is_leaving(booking: Entry, now: float) -> bool:
     return bool(turn.gives_way_to) and now < turn.leaves_by + LATE_SECONDS < now + LONGEST_SECONDS
 
 
-def expected_end(booking: Entry, now: float) -> tuple[float, bool]:
-    """Return when a booking will end, and whether that is firm. A guess doubles when outlived."""
+def expected_end(state: QueueState, booking: Entry) -> tuple[float, bool]:
+    """Return when a booking will end, and whether that is firm.
+
+    A guess that is outlived becomes the median of its owner's longer runs, or else doubles.
+    """
+    now = state.now
     began_at = now if booking.granted_at is None else min(booking.granted_at, now)
     if is_leaving(booking, now):
         return max(booking.turn.leaves_by, now), True
@@ -64,5 +72,9 @@ def expected_end(booking: Entry, now: float) -> tuple[float, bool]:
     if not _LEAST_GUESS_SECONDS <= guess < LONGEST_SECONDS:
         guess = SHORT_SECONDS
     while began_at + guess <= now:
-        guess *= 2
+        runs = _runs(state.standings.get(booking.owner_uid, _NEWCOMER))
+        if longer := sorted([run.seconds for run in runs if run.seconds > guess]):
+            guess = longer[len(longer) // 2]
+        else:  # An array's tasks are alike, but any other job may be of a new kind.
+            guess = max(2 * guess, 0 if booking.array_id else SHORT_SECONDS)
     return began_at + guess, False

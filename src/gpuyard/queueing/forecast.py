@@ -49,7 +49,7 @@ class _Forecast:
                 unseen = replace(like, id=waiter_id + _UNSEEN, tasks_left=count, turn=Turn())
                 self._simulation.submit(replace(unseen, max_parallel=most, is_placeholder=False))
         # By booking id: when it ends, and whether that is firm.
-        self._ends = {each.id: expected_end(each, state.now) for each in state.bookings}
+        self._ends = {each.id: expected_end(state, each) for each in state.bookings}
         self._found = {
             key: Expectation(ends_at=ends_at, end_is_firm=is_firm)
             for key, (ends_at, is_firm) in self._ends.items()
@@ -92,7 +92,8 @@ class _Forecast:
             self._reserved.pop(waiter.id, None)
             is_firm = now == self._state.now or self._follows_from_limits(booking)
             self._has_guessed |= not is_firm
-            ends_at, has_limit = expected_end(booking, now)
+            has_limit = limit_of(booking) is not None
+            ends_at = now + (limit_of(booking) or booking.turn.expected_seconds)
             self._ends[booking.id] = ends_at, has_limit
             self._note_task(booking.array_id, ends_at, is_firm and has_limit)
             self._take_turn(waiter, 1)

@@ -129,8 +129,15 @@ class Lineup:
         heapq.heappush(self._heap, (key, self._pushes, own))
 
     def finish(self, line: Line) -> None:
-        """Note that a line has had its turn, or has gone to the back."""
         line.is_done = True
+        self._release_followers(line)
+
+    def send_beyond_cap(self, line: Line) -> None:
+        line.is_beyond_cap = True
+        self._release_followers(line)
+        self.put_back(line)
+
+    def _release_followers(self, line: Line) -> None:
         while line.followers:
             self.put_back(line.followers.pop())
 

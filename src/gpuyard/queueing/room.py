@@ -1,7 +1,7 @@
 """What is free on a host now, and what would be once some of its work had ended."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -133,11 +133,16 @@ def is_scarce(entry: Entry) -> bool:
 
 def usable_by(host: Host, entry: Entry) -> frozenset[str]:
     """Return the ids of the devices that could serve an entry, with CORES and MEMORY if it asks."""
-    usable = {CORES} if entry.millicores else set()
-    usable |= {MEMORY} if entry.memory_bytes else set()
-    for request in entry.requests:
-        if request.count != 0:
-            usable |= host.by_id.keys() - reject(host, {}, request).keys()
+    return _usable(host, entry.requests, entry.millicores > 0, entry.memory_bytes > 0)
+
+
+@lru_cache(64)
+def _usable(
+    host: Host, requests: tuple[Request, ...], wants_cores: bool, wants_memory: bool
+) -> frozenset[str]:
+    usable = {name for name, wants in ((CORES, wants_cores), (MEMORY, wants_memory)) if wants}
+    for request in (request for request in requests if request.count != 0):
+        usable |= host.by_id.keys() - reject(host, {}, request).keys()
     return frozenset(usable)
 
 
@@ -157,7 +162,7 @@ class Room:
     @cached_property
     def booked(self) -> list[Holding]:
         return [
-            Holding.of(self.host, entry, entry.grants or (), *expected_end(entry, self.now))
+            Holding.of(self.host, entry, entry.grants or (), *expected_end(self.state, entry))
             for entry in self.state.bookings
             if entry.grants or entry.millicores or entry.memory_bytes
         ]

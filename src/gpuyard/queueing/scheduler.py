@@ -114,9 +114,7 @@ class _Pass:
             elif not self._stands_aside(line):
                 self._admit(line, placed, seconds)
         elif placed.is_capped and waiter.preemptible:
-            line.is_beyond_cap = True
-            self._lineup.finish(line)
-            self._lineup.put_back(line)
+            self._lineup.send_beyond_cap(line)
         elif placed.is_capped or not self._preempt(line, seconds):
             self._keep_room(line, placed, seconds)
             self._refuse(line, placed)
@@ -181,11 +179,17 @@ class _Pass:
         waiter = line.waiters[0]
         if not waiter.preemptible or waiter.is_placeholder or not is_scarce(waiter):
             return False
-        rivals = (x for x in self._short_lines if not x.is_done and outranks(x.waiters[0], waiter))
+        rivals = (
+            rival
+            for rival in self._short_lines
+            if not rival.is_done
+            and rival.is_beyond_cap <= line.is_beyond_cap
+            and outranks(rival.waiters[0], waiter)
+        )
         for rival in islice(rivals, _MOST_SHORT_LINES):
             short = rival.waiters[0]
             barrier = self._barrier(rival, self._now + expected_seconds(self._state, short))
-            space = self._room.without(self._claims.of(short))
+            space = self._room.without(self._claims.of(short, rival.is_beyond_cap))
             if not (self._hindrance(short) or isinstance(barrier.place(space, short), Refusal)):
                 rival.followers.append(line)
                 return True

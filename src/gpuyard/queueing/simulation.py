@@ -56,8 +56,9 @@ class Simulation:
                 line, at = self._find(entry)
                 line[at] = entry
         booked = [self._book(admission) for admission in plan.admitted]
-        # A start changes its owner's use, and so perhaps whom room is kept for.
-        self.is_settled = not (plan.reserved and (booked or plan.changed)) and all(
+        # A start can change whom room is kept for, and whose work is beyond their cap.
+        is_contested = plan.reserved or any(each.preemptible for each in self.bookings.values())
+        self.is_settled = not (is_contested and (booked or plan.changed)) and all(
             line[0].id in plan.refused for line in self.lines.values()
         )
         return booked
