@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from gpuyard.inputs.settings import load_settings
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.devices import Reading
 from gpuyard.model.units import GIB
+from gpuyard.model.usage import advice_for
 from gpuyard.node.context import NodeContext
 
 HOST = BUILTIN_HOSTS["dgx-h100"]()
@@ -92,6 +94,13 @@ def test_a_new_agent_goes_on_from_what_the_last_one_wrote(node):
     node.start_agent()
     node.run(130, 2, 30)
     assert node.end() == (9, pytest.approx(50))
+
+
+def test_version_1_is_read(node):
+    sample = Path(__file__).parents[1] / "formats/v1/pod-usage.json"
+    node.pod.metadata.annotations[USAGE] = sample.read_text()
+    advice = advice_for(used_grants(node.pod), usage_of(node.pod), succeeded=False)
+    assert advice == "refused 8.8 GiB at its 4 GiB share; try --gpu-memory 10Gi"
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ cmd_install() {
   exec 9>"$TOOLS/lock"
   flock 9
   # Without systemd-sysv, this does not become the machine's init.
-  [[ -x /lib/systemd/systemd && -e /lib/systemd/system/dbus.socket ]] || install_debs dbus systemd
+  [[ -x /lib/systemd/systemd && -e /lib/systemd/system/dbus.service ]] || install_debs dbus systemd
   if installed; then return; fi
   command -v micromamba >/dev/null || die "micromamba is needed"
   install_debs curl iproute2 iptables jq openssl
