@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.backends.kubernetes import annotations
@@ -82,21 +84,43 @@ def start_extender(lab, command):
     return process
 
 
-def binding_times(lab, count):
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def control_plane_cpu_seconds(lab):
+    """Return the processor time of the lab's kube-scheduler, extender, and API server with etcd."""
+    parts = {"kube-scheduler": "kube-scheduler", "kube-apiserver": "API", "etcd": "API"}
+    init = (lab.folder / "kube/init.pid").read_text().split()[0]
+    own, found = os.readlink(f"/proc/{init}/ns/pid"), Counter()
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.readlink(folder / "ns/pid") == own:
+                name = (folder / "comm").read_text().strip()
+                is_extender = ADDRESS in (folder / "cmdline").read_text()
+                if part := "extender" if is_extender else parts.get(name):
+                    found[part] += cpu_seconds(folder.name)
+    return found
+
+
+def time_bindings(lab, count):
+    """Return the seconds from the first binding to the last, and the processor time in them."""
     query = {"watch": 1, "fieldSelector": "spec.nodeName!="}
     slim = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
-    times = {}
+    bound, began = set(), None
     # The API server ends a watch that falls behind. The next one begins with all that are bound.
     while True:
         with lab.http.stream("GET", PODS, params=query, headers=slim) as watch:
             for change in map(json.loads, watch.raise_for_status().iter_lines()):
                 if change["type"] == "ADDED":
-                    times.setdefault(change["object"]["metadata"]["uid"], time.perf_counter())
-                if len(times) == count:
-                    return list(times.values())
+                    bound.add(change["object"]["metadata"]["uid"])
+                    began = began or (time.perf_counter(), control_plane_cpu_seconds(lab))
+                if len(bound) == count:
+                    return time.perf_counter() - began[0], control_plane_cpu_seconds(lab) - began[1]
 
 
-def pods_per_second(lab, command, count):
+def schedule_all(lab, command, count):
     lab.lab("stop", "kube", "scheduler")
     lab.http.delete(PODS, params={"gracePeriodSeconds": 0}, timeout=600)
     post_all(lab, PODS, waiting_pods(count, bool(command)))
@@ -112,10 +136,10 @@ def pods_per_second(lab, command, count):
         env=os.environ | {"LAB_SCHEDULER_CONFIG": str(path)},
         stderr=subprocess.DEVNULL,
     ):
-        times = binding_times(lab, count)
+        seconds, used = time_bindings(lab, count)
     if process:
         lab.end(process)
-    return (count - 1) / (times[-1] - times[0])
+    return (count - 1) / seconds, used
 
 
 def throughput(lab, nodes=1000, pods=2000, rounds=6):
@@ -123,13 +147,19 @@ def throughput(lab, nodes=1000, pods=2000, rounds=6):
     lab.connect()
     add_nodes(lab, nodes)
     rates = {title: [] for title in EXTENDERS}
+    used = {title: Counter() for title in EXTENDERS}
     for at in range(rounds):
         # There and back, so that a machine that speeds up or slows down favours none.
         for title in list(EXTENDERS)[:: -1 if at % 2 else 1]:
-            rates[title].append(pods_per_second(lab, EXTENDERS[title], pods))
+            rate, seconds = schedule_all(lab, EXTENDERS[title], pods)
+            rates[title].append(rate)
+            used[title] += seconds
     for title, found in rates.items():
         ratio = sum(found) / sum(rates["an extender that does nothing"])
         print(f"{title}: {', '.join(f'{each:.0f}' for each in found)} pods/s, ratio {ratio:.2f}")
+        each_ms = {part: 1000 * total / rounds / (pods - 1) for part, total in used[title].items()}
+        parts = ", ".join(f"{part} {ms:.1f}" for part, ms in sorted(each_ms.items()))
+        print(f"  processor time for a pod: {sum(each_ms.values()):.1f} ms ({parts})")
 
 
 def pid_of(process):
@@ -195,10 +225,6 @@ with httpx2.Client(trust_env=False) as http:
 
 
 def agent(lab, pods=8, seconds=60):
-    def cpu_seconds():
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
     lab.lab("up", "kube", "1")
     lab.connect()
     nvml.write_state(state := lab.folder / "nvml.txt", [nvml.card(at) for at in range(8)])
@@ -214,9 +240,9 @@ def agent(lab, pods=8, seconds=60):
         lab.http.post(PODS, json=given).raise_for_status()
     eventually(lambda: len(lab.get(PODS, fieldSelector="status.phase=Running")["items"]) == pods)
     pid = pid_of(process)
-    before = cpu_seconds()
+    before = cpu_seconds(pid)
     time.sleep(seconds)
-    used = (cpu_seconds() - before) / seconds
+    used = (cpu_seconds(pid) - before) / seconds
     print(f"idle agent, 8 cards, {pods} pods: {peak_mib(pid)} MiB, {used:.2%} of a core")
 
 

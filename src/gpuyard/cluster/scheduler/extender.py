@@ -14,7 +14,7 @@ from gpuyard.backends.kubernetes import annotations
 from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api
 from gpuyard.cluster.config import Config
-from gpuyard.cluster.dialect import Wish, wish_of
+from gpuyard.cluster.dialect import Wish
 from gpuyard.cluster.scheduler import matching
 from gpuyard.cluster.scheduler.admission import ClusterView
 from gpuyard.cluster.scheduler.chooser import SHUNNED, Chooser, Lack, needs_no_agent
@@ -112,7 +112,7 @@ class Extender:
         state, uid = self.state, pod.metadata.uid
         state.unreserve(uid)
         try:
-            wish, gang = wish_of(pod, self.config), gang_of(pod)
+            wish, gang = self.state.wish_of(pod), gang_of(pod)
         except InvalidField as error:
             return dict.fromkeys(names, Lack(error.cause))
         if uid in state.residents and uid not in state.holds:
@@ -227,7 +227,7 @@ class Extender:
         state = self.state
         state.unreserve(pod.metadata.uid)
         try:
-            wish, gang = wish_of(pod, self.config), gang_of(pod)
+            wish, gang = self.state.wish_of(pod), gang_of(pod)
         except InvalidField as error:
             return error.cause
         if pod.metadata.uid in state.residents and pod.metadata.uid not in state.holds:
@@ -328,7 +328,7 @@ class Extender:
         was_filtered, self._latest_uid = self._latest_uid == pod.metadata.uid, ""
         if not (waiter := self._waiting.asked_about(pod)):
             with suppress(InvalidField):
-                return bool(wish_of(pod, self.config).requests or gang_of(pod))
+                return bool(self.state.wish_of(pod).requests or gang_of(pod))
             return True
         offered = None if was_filtered else ()
         if not (waiter.gang and self._planner.gang_reason(waiter.gang.key)):

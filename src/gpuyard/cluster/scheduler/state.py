@@ -18,7 +18,7 @@ from gpuyard.backends.kubernetes.annotations import DEVICES, HOLDERS, NodeDevice
 from gpuyard.clients.kube import objects
 from gpuyard.cluster import hami
 from gpuyard.cluster.config import Config
-from gpuyard.cluster.dialect import resource_names
+from gpuyard.cluster.dialect import Wish, resource_names, wish_of
 from gpuyard.cluster.scheduler import nodes
 from gpuyard.cluster.scheduler.budgets import Budgets
 from gpuyard.cluster.scheduler.matching import preferred_pod_terms
@@ -41,7 +41,7 @@ _SHUNNED_SECONDS = 12
 # A pod that outlasts its grace period by this much is stuck, and no plan counts on its room.
 _STUCK_SECONDS = 60
 _NO_POD = Pod()
-_MOST_REMEMBERED_ENDS = 4096
+_MOST_REMEMBERED_ENDS, _MOST_WISHES = 4096, 256
 _CORDONED = objects.Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
@@ -71,6 +71,7 @@ class State:
         self.choosy: set[str] = set()
         # Pods with devices that have ended, oldest first. Their nodes may still publish them.
         self._ended: dict[str, None] = {}
+        self._wishes: dict[bytes, Wish] = {}
         self._changes = self._hardware_changes = 0
 
     @property
@@ -85,6 +86,15 @@ class State:
 
     def note_change(self) -> None:
         self._changes += 1
+
+    def wish_of(self, pod: objects.Pod) -> Wish:
+        """Read what a pod asks for. Replicas, and a pod that is tried again, are read once."""
+        key = msgspec.json.encode((pod.spec, pod.metadata.labels, pod.metadata.annotations))
+        if (wish := self._wishes.get(key)) is None:
+            wish = self._wishes[key] = wish_of(pod, self.config)
+            if len(self._wishes) > _MOST_WISHES:
+                del self._wishes[next(iter(self._wishes))]
+        return wish
 
     def amounts_of(self, pod: objects.Pod) -> Amounts:
         return nodes.amounts_of(pod, self._uncounted)

@@ -9,7 +9,7 @@ import msgspec
 
 from gpuyard.backends.kubernetes.annotations import RETRIED
 from gpuyard.clients.kube.objects import Pod
-from gpuyard.cluster.dialect import Wish, wish_of
+from gpuyard.cluster.dialect import Wish
 from gpuyard.cluster.scheduler import matching
 from gpuyard.cluster.scheduler.membership import Gang, gang_of
 from gpuyard.cluster.scheduler.nodes import Amounts, times_within
@@ -39,7 +39,7 @@ class Waiter:
 
     @cached_property
     def wish(self) -> Wish:
-        return wish_of(self.pod, self._state.config)
+        return self._state.wish_of(self.pod)
 
     @cached_property
     def amounts(self) -> Amounts:
