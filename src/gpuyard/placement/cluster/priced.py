@@ -13,7 +13,8 @@ from gpuyard.placement.cluster.fragments import WholeSets, chance_to_fit, single
 from gpuyard.placement.cluster.scarcity import Scarcity, eligible_groups
 from gpuyard.placement.cluster.value import Slices, card_worth, stranded_tenths
 
-# What each part weighs beside a thousandth of a card's worth. docs/cluster-placement.md has them.
+# What each part of a move's cost weighs beside a thousandth of a card's worth: GPU stranded for
+# want of CPU or memory, a lower chance that the next request fits, a model in demand, room left.
 _STRANDING, _FITTING, _SCARCITY, _TIGHTNESS = 0.3, 0.03, 0.3, 0.00003
 # Keeping nodes idle narrows every other choice, which pays only if much demand needs them.
 _LEAST_SETS, _MOST_SETS = 0.01, 0.6
