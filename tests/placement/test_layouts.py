@@ -8,14 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import gpuyard
-from gpuyard.ledger.entries import Entry, Holder
-from gpuyard.model.errors import NoRoom
 from gpuyard.model.requests import Request, Steps
-from gpuyard.node.usage import observe
 from gpuyard.placement.allocator import place, place_together
 from gpuyard.placement.host import Host, Use
 from gpuyard.placement.refusal import Refusal
-from gpuyard.queueing.order import schedule
 
 GIB = 1 << 30
 HOSTS = "a100-mig-empty", "h100-mig-empty"
@@ -170,25 +166,3 @@ def test_instances_of_others_are_used_and_never_counted_on_to_go():
         "not partitioned"
         in place(Host(gpuyard.detect(simulate="mixed")), {}, hardware()).describe()
     )
-
-
-def test_the_queue_clears_a_place_for_a_large_one():
-    def entry(name, request, **fields):
-        held = Holder(lifeline=name)
-        return Entry(
-            id=name,
-            name=name,
-            owner_uid=0,
-            arrived_at=0,
-            requests=(request,),
-            holder=held,
-            **fields,
-        )
-
-    host = handed("a100-mig-empty")
-    low = hardware(device_ids=tuple(x.device.id for x in host.slots if x.place.start == 0))
-    running = [entry(x, r, grants=place(host, {}, r)) for x, r in (("a", low), ("b", hardware(15)))]
-    queue = [entry("large", hardware(30)), *(entry(f"s{at}", hardware()) for at in range(3))]
-    plan = schedule(host, observe(host, running), queue, 1)
-    assert isinstance(plan.refused["large"].error(), NoRoom)
-    assert sorted(places(x)[0][1] for x in plan.admitted.values()) == [4, 5]

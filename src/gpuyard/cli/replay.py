@@ -1,8 +1,6 @@
-"""`replay`: what a cluster would make of a list of pods."""
+"""`replay`: what a cluster would make of a list of pods, or this host's queue of a list of jobs."""
 
 import os
-import sys
-import time
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -10,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpuyard.cli.common import format_option, print_json, say
+from gpuyard.cli.common import Options, format_option, print_json
+from gpuyard.cli.replay_progress import Progress
 from gpuyard.model.checks import check_choice
 from gpuyard.model.errors import GpuyardError, InvalidInput
 from gpuyard.model.traces import TraceNode, TracePod
@@ -19,13 +18,13 @@ if TYPE_CHECKING:
     from gpuyard.placement.cluster.replay import Run
 
 _FILE = click.Path(dir_okay=False)
-_QUIET_SECONDS, _TERMINAL_SECONDS, _LOG_SECONDS = 2, 0.2, 10
-_CLEAR_LINE = "\r\x1b[K"
 
 
 @click.command()
-@click.option("--nodes", "nodes_path", type=_FILE, required=True, help="CSV, plain or gzipped.")
-@click.option("--pods", "pods_path", type=_FILE, required=True, help="CSV, plain or gzipped.")
+@click.option("--jobs", "jobs_path", type=_FILE, help="Jobs for this host's queue, as CSV.")
+@click.option("--rules", "rules_path", type=_FILE, help="With --jobs: try these, not the host's.")
+@click.option("--nodes", "nodes_path", type=_FILE, help="A cluster's nodes. CSV, plain or gzipped.")
+@click.option("--pods", "pods_path", type=_FILE, help="Its pods, likewise.")
 @click.option(
     "--policy",
     "policies",
@@ -49,9 +48,13 @@ _CLEAR_LINE = "\r\x1b[K"
 )
 @click.option("--curve", "curve_path", type=_FILE, help="Draw the allocation in this SVG file.")
 @format_option
+@click.pass_obj
 def replay(
-    nodes_path: str,
-    pods_path: str,
+    options: Options,
+    jobs_path: str | None,
+    rules_path: str | None,
+    nodes_path: str | None,
+    pods_path: str | None,
     policies: Sequence[str],
     timed: bool,
     seeds: int | None,
@@ -59,7 +62,20 @@ def replay(
     curve_path: str | None,
     output_format: str,
 ) -> None:
-    """Offer a list of pods to a cluster, and report what fits."""
+    """Play jobs through this host's queue, or offer pods to a cluster."""
+    if jobs_path:
+        if any((nodes_path, pods_path, policies, timed, seeds, demand_percent, curve_path)):
+            raise InvalidInput(
+                "--jobs takes no option of a cluster's replay", "Give only --rules and --format."
+            )
+        from gpuyard.cli.replay_jobs import replay_jobs
+
+        replay_jobs(options, jobs_path, rules_path, output_format)
+        return
+    if not (nodes_path and pods_path):
+        raise InvalidInput("replay needs --jobs, or both --nodes and --pods", "Name the lists.")
+    if rules_path:
+        raise InvalidInput("--rules needs --jobs", "A cluster does not go by a host's rules.")
     if seeds and timed:
         raise InvalidInput("--seeds shuffles the pods, so --timed cannot hold", "Leave one out.")
     if demand_percent and not seeds:
@@ -127,7 +143,7 @@ def _run(
     from gpuyard.placement.cluster.replay import FIRST_SEED, by_protocol, replay
 
     runs: dict[str, list[Run]] = {name: [] for name in policies}
-    progress = _Progress(len(policies) * (seeds or 1))
+    progress = Progress(len(policies) * (seeds or 1))
     try:
         for seed in range(FIRST_SEED, FIRST_SEED + (seeds or 1)):
             lists = by_protocol(nodes, pods, seed, demand_percent) if seeds else (nodes, pods)
@@ -140,24 +156,3 @@ def _run(
     finally:
         progress.clear()
     return runs
-
-
-class _Progress:
-    def __init__(self, runs: int) -> None:
-        self._runs, self._due_at = runs, time.monotonic() + _QUIET_SECONDS
-        self._is_terminal, self._has_line = sys.stderr.isatty(), False
-
-    def show(self, runs_done: int, pods: int, pods_done: int) -> None:
-        if time.monotonic() < self._due_at:
-            return
-        self._due_at = time.monotonic() + (_TERMINAL_SECONDS if self._is_terminal else _LOG_SECONDS)
-        text = f"replayed {(runs_done + pods_done / pods) / self._runs:.0%}"
-        if self._is_terminal:
-            print(f"{_CLEAR_LINE}{text}", end="", file=sys.stderr, flush=True)
-            self._has_line = True
-        else:
-            say(text)
-
-    def clear(self) -> None:
-        if self._has_line:
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 
 from gpuyard.inputs.text import decode, read_bytes
 from gpuyard.model.errors import InvalidInput, quote
@@ -116,6 +117,10 @@ def read_rows(path: str, required: Sequence[str], optional: Sequence[str] = ()) 
             problem = "is there twice" if column in header else "is missing"
             place = f"{path}, row {-negated_number}, column {column}"
             raise InvalidInput(f"{place}: {problem}", f"The header needs: {', '.join(required)}.")
+    for column in (each for each in optional if each not in header):
+        for misspelt in get_close_matches(column, set(header) - {*required, *optional}, 1, 0.8):
+            place = f"{path}, row {-negated_number}, column {misspelt}"
+            raise InvalidInput(f"{place}: is unknown", f"Did you mean {column}?")
     key = required[0]
     seen: dict[str, int] = {}
     for number, cells in _records(text, delimiter, path):

@@ -14,12 +14,16 @@ from gpuyard.ledger.turns import Turn
 from gpuyard.model.requests import Steps
 from gpuyard.placement.allocator import place_together, reject
 from gpuyard.placement.refusal import Refusal
-from gpuyard.queueing.estimates import limit_of
+from gpuyard.queueing.estimates import SHORT_SECONDS, limit_of
 from gpuyard.queueing.interface import Expectation
 from gpuyard.queueing.lineup import MOST_DELAYS
 from gpuyard.queueing.preemption import outranks
 from gpuyard.queueing.quotas import Accounts
 from gpuyard.queueing.room import CORES, MEMORY, Holding, Room, Space, usable_by
+
+# After this many delays, only jobs that are guessed to take at most this long may pass a waiter.
+_DELAYS_TO_BE_WARY = 3
+_WARY_SECONDS = 3 * 3600
 
 # Whether the waiter could start once these holdings had ended.
 _StartsWithout = Callable[[Sequence[Holding]], bool]
@@ -29,6 +33,7 @@ class Deadline(Struct, kw_only=True):
     """When a waiter is expected to start, which those that pass it must not put off."""
 
     waiter: Entry
+    now: float
     starts_at: float
     is_firm: bool
 
@@ -37,7 +42,15 @@ class Deadline(Struct, kw_only=True):
         return self.waiter.turn.delays < MOST_DELAYS and not self.waiter.is_placeholder
 
     def is_met_by(self, entry: Entry, ends_at: float) -> bool:
-        return ends_at <= self.starts_at and (self.trusts_guesses or limit_of(entry) is not None)
+        if limit_of(entry) is not None:
+            return ends_at <= self.starts_at
+        is_wary = self.waiter.turn.delays >= _DELAYS_TO_BE_WARY
+        if not self.trusts_guesses or (is_wary and ends_at > self.now + _WARY_SECONDS):
+            return False
+        # A start that is itself a guess is not known to within minutes.
+        return ends_at <= self.starts_at or (
+            not self.is_firm and ends_at < self.now + SHORT_SECONDS
+        )
 
 
 class Reservation(Deadline, kw_only=True):
@@ -48,6 +61,8 @@ class Reservation(Deadline, kw_only=True):
     usable: frozenset[str]
     # Others are giving way to it, so nobody may borrow its room.
     is_held: bool = False
+    # How many waiters the pass had admitted before its turn.
+    admitted_before: int
 
     @property
     def _keeps_all(self) -> bool:
@@ -75,6 +90,7 @@ class Reservation(Deadline, kw_only=True):
 
     def expectation(self) -> Expectation:
         return Expectation(
+            position=self.admitted_before + 1,
             starts_at=self.starts_at,
             start_is_firm=self.is_firm,
             ends_at=self.promise.ends_at,
@@ -126,11 +142,13 @@ def reserve(
     starts_at = ended[-1].ends_at if ended else room.now
     return Reservation(
         waiter=_with_delays(room, waiter, in_the_way, starts_without),
+        now=room.now,
         starts_at=starts_at,
         is_firm=all(holding.end_is_firm for holding in ended),
         promise=Holding.of(room.host, waiter, placed, starts_at + seconds, False),
         then=then,
         usable=usable,
+        admitted_before=len(room.admitted),
     )
 
 
@@ -150,6 +168,7 @@ def wait_for_cap(room: Room, waiter: Entry) -> Deadline | None:
         return None
     return Deadline(
         waiter=_with_delays(room, waiter, own, starts_without),
+        now=room.now,
         starts_at=ended[-1].ends_at,
         is_firm=all(holding.end_is_firm for holding in ended),
     )

@@ -96,7 +96,6 @@ class _Forecast:
             ends_at = now + (limit_of(booking) or booking.turn.expected_seconds)
             self._ends[booking.id] = ends_at, has_limit
             self._note_task(booking.array_id, ends_at, is_firm and has_limit)
-            self._take_turn(waiter, 1)
             if waiter.id in self._waiters and waiter.id not in self._found:
                 self._found[waiter.id] = Expectation(
                     starts_at=now,
@@ -105,12 +104,15 @@ class _Forecast:
                     end_is_firm=is_firm and has_limit,
                     device_ids=tuple(grant.device_id for grant in admission.grants),
                 )
-        for waiter_id, expected in reversed(plan.reserved.items()):
+        turns = [(at + 1, True, each.entry) for at, each in enumerate(plan.admitted)]
+        for waiter_id, expected in plan.reserved.items():
             if waiter_id in self._waiters:
                 is_sure = not (self._has_guessed or self._doubted)
                 unsure = replace(expected, start_is_firm=False, end_is_firm=False)
                 self._reserved[waiter_id] = expected if is_sure else unsure
-                self._take_turn(self._waiters[waiter_id], 1)
+                turns.append((expected.position or 0, False, self._waiters[waiter_id]))
+        for _, _, waiter in sorted(turns, key=lambda turn: turn[:2]):
+            self._take_turn(waiter, 1)
 
     def _advance(self, valid_until: float | None) -> bool:
         """Move on to the next time at which anything happens. False if nothing ever does."""

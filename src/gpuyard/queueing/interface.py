@@ -59,7 +59,8 @@ class Schedule(Struct, frozen=True, kw_only=True):
     changed: list[Entry] = []
     # By device id, the id of the waiter that it is kept for. Some of them may be in use.
     kept: dict[str, str] = {}
-    # By entry id, what is foreseen for the waiters that room is kept for.
+    # By entry id, what is foreseen for the waiters that room is kept for. Each has the
+    # position of its turn among those of `admitted`.
     reserved: dict[str, Expectation] = {}
     # When the mere passing of time could change the answer.
     valid_until: float | None = None

@@ -120,13 +120,14 @@ def measure(
         gpu_seconds += work * job.gpus
         by_user.setdefault(job.user, []).append(max(stay / max(work, _LEAST_RUN_SECONDS), 1))
     regulars = [own for own in by_user.values() if len(own) >= _LEAST_JOBS] or by_user.values()
+    devices = sum(len(card.partitions) or 1 for card in inventory.devices)
     span = max(x.runs[-1].end_s for _, x in ran) - min(job.submit_s for job, _ in ran)
     return Figures(
         mean_wait_s=fmean(waits),
         longest_wait_s=max(waits),
         mean_slowdown=fmean(slowdown for own in by_user.values() for slowdown in own),
         worst_user_slowdown=max(map(fmean, regulars)),
-        utilization_percent=100 * gpu_seconds / (span * len(inventory.devices) or 1),
+        utilization_percent=100 * gpu_seconds / (span * devices or 1),
         preemptions=sum(len(outcome.runs) - 1 for _, outcome in ran),
     )
 

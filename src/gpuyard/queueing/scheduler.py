@@ -18,7 +18,7 @@ from gpuyard.placement.refusal import Refusal
 from gpuyard.queueing.backfill import Deadline, Reservation, as_passed, reserve, wait_for_cap
 from gpuyard.queueing.estimates import LATE_SECONDS, expected_seconds, is_short, limit_of
 from gpuyard.queueing.fair_share import FairShare
-from gpuyard.queueing.interface import Admission, QueueState, Schedule
+from gpuyard.queueing.interface import Admission, Expectation, QueueState, Schedule
 from gpuyard.queueing.lineup import OVERDUE_SECONDS, Line, Lineup, Tier, is_overdue
 from gpuyard.queueing.preemption import Claims, choose_victims, outranks
 from gpuyard.queueing.quotas import Account, Accounts, Placed
@@ -83,12 +83,15 @@ class _Pass:
             for reservation in reversed(self._reservations)
             for device_id in sorted(reservation.device_ids)
         }
+        reserved: dict[str, Expectation] = {}
+        for reservation in self._reservations:
+            reserved.setdefault(reservation.waiter.id, reservation.expectation())
         return Schedule(
             admitted=self._admitted,
             refused=self._refused,
             changed=list(self._changed.values()),
             kept=kept,
-            reserved={each.waiter.id: each.expectation() for each in reversed(self._reservations)},
+            reserved=reserved,
             valid_until=min(
                 (at for at in self._moments() if self._now < at < math.inf), default=None
             ),
@@ -337,12 +340,14 @@ class _Pass:
             earlier.note(promise)
         held = Reservation(
             waiter=waiter,
+            now=self._now,
             starts_at=starts_at,
             is_firm=True,
             promise=promise,
             then=self._room.without(leaving, [*self._promised(), promise]),
             usable=usable_by(self._host, waiter),
             is_held=True,
+            admitted_before=len(self._room.admitted),
         )
         self._reservations.append(held)
         names = ", ".join(booking.title for booking in awaited[:3]) or "others"
