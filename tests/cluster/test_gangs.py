@@ -328,3 +328,17 @@ def test_a_gang_spares_a_victim_that_a_later_one_makes_needless(plane):
     members = plane.gang("g", 2, 9)
     plane.run()
     assert (plane.evicted, plane.nodes_of(members)) == (["middle"], ["b", "b"])
+
+
+def test_a_gang_that_kube_scheduler_keeps_refusing_stops_preempting(plane):
+    plane.node("n")
+    # Each member passes alone, as under a hard spread that cannot be met.
+    plane.refuses = lambda pod, node: pod["spec"]["priority"] == 9 and bool(plane._assumed)
+    plane.start("low0")
+    plane.gang("g", 2, 9)
+    for at in range(1, 5):
+        plane.run(1)
+        plane.create(f"low{at}")
+        plane.run(60)
+    assert plane.evicted == ["low0", "low1"]
+    assert not {"g0", "g1"} & set(plane.bound)

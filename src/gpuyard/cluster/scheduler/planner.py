@@ -23,6 +23,8 @@ _MOST_DUE = 256
 _FREE_SECONDS, _REST_FACTOR = 0.1, 4
 _SPARED_SECONDS = 30
 _FIRST_REST_SECONDS, _MOST_REST_SECONDS = 10, 300
+# A gang that kube-scheduler keeps refusing may use only free room, until it has long had no try.
+_MOST_FAILURES, _FORGIVEN_SECONDS = 2, 3600
 _MOST_REPORTED = 64
 _NO_ROOM = "there is no room for all of its members now"
 _BUDGET = "a disruption budget protects pods of lower priority"
@@ -37,6 +39,7 @@ class _Record(Struct):
     # What it was last tried on an idle cluster with, and why it did not fit.
     tried_idle: tuple[object, str] = None, ""
     failures: int = 0
+    failed_at: float = 0
     rests_until: float = 0
     # Members that kube-scheduler has never asked about, and that a start has waited for in vain.
     absent: Sequence[Waiter] = ()
@@ -142,8 +145,9 @@ class Planner:
         reason = f"kube-scheduler found no place for {name} beside the other members"
         self.plans.drop(plan.claim.key, reason)
         if record := self._gangs.get(plan.claim.key):
-            seconds = min(_FIRST_REST_SECONDS * 2**record.failures, _MOST_REST_SECONDS)
+            seconds = min(_FIRST_REST_SECONDS << record.failures, _MOST_REST_SECONDS)
             record.failures, record.rests_until = record.failures + 1, time.monotonic() + seconds
+            record.failed_at = time.monotonic()
             record.absent = [member for member in missing if member.heard_at is None]
             self._tell(plan.claim.members, record, reason)
 
@@ -235,6 +239,9 @@ class Planner:
         if reason := self._why_never(claim, record):
             self.plans.drop(claim.key)
             return self._tell(claim.members, record, reason)
+        is_forgiven = time.monotonic() > record.failed_at + _FORGIVEN_SECONDS
+        if record.failures >= _MOST_FAILURES and not is_forgiven:
+            return self.plans.drop(claim.key)
         begin, preemption = (
             self._trials(claim, state.leaving()),
             Preemption(state, claim, self._spared),

@@ -143,6 +143,8 @@ class Plans:
         plan = self.by_key.get(key)
         if not plan or plan.phase != "starting" or member.uid not in plan.seats:
             return
+        if not self._state.holds.issuperset(plan.seats):
+            return
         gone = self.out_of_the_way(plan.claim, is_fixed=True)
         fixed = [seat for uid, seat in plan.seats.items() if uid in plan.arrived]
         others = [seat.member for uid, seat in plan.seats.items() if uid not in plan.arrived]
