@@ -30,7 +30,8 @@ agent:
     requests: {cpu: 10m, memory: 96Mi}
 
 scheduler:
-  replicas: 1
+  # While none is ready, no GPU pod can be created.
+  replicas: 2
   # Default: Kubernetes' own kube-scheduler, of the cluster's version.
   kubeSchedulerImage: ""
   # kube-scheduler does not wake a pod that asks for a share when a node joins or regains its cards,
@@ -45,6 +46,19 @@ scheduler:
   kubeSchedulerResources:
     requests: {cpu: 50m, memory: 128Mi}
 
+webhook:
+  # Label selectors of the namespaces and the pods that gpuyard takes over. Default: all.
+  # A pod outside them escapes GPU quotas, so select only by labels that tenants cannot set.
+  namespaceSelector: {}
+  objectSelector: {}
+  # A container that asks for no GPU gets NVIDIA_VISIBLE_DEVICES=void, unless it is privileged
+  # or is in one of these namespaces or the chart's own.
+  hideDevices:
+    enabled: true
+    exemptNamespaces: [kube-system, gpu-operator, nvidia-device-plugin]
+  # RuntimeClasses that pods may name. One that the cluster lacks is made.
+  runtimeClasses: [nvidia]
+
 # Plain HTTP on each pod's address, as docs/metrics.md describes it.
 metrics:
   enabled: true
@@ -54,5 +68,7 @@ metrics:
   # For the Prometheus Operator, in place of the prometheus.io annotations.
   podMonitor: {enabled: false, labels: {}, interval: 30s}
 
-# Further users who may write grants, such as HAMi's service accounts while both are installed.
-grantWriters: []
+# Further users who may write grants. HAMi's need to while it still has nodes.
+grantWriters:
+  - system:serviceaccount:kube-system:hami-scheduler
+  - system:serviceaccount:kube-system:hami-device-plugin

@@ -7,8 +7,8 @@ import pytest
 
 from gpuyard.cluster import dialect, hami
 from gpuyard.cluster.config import Config, Defaults
-from gpuyard.cluster.scheduler import webhook
 from tests.cluster.conftest import Scheduling, decoded
+from tests.support.admission import review
 from tests.support.kube import ROOT
 from tests.support.pods import container, init, pod
 
@@ -21,10 +21,7 @@ def meaning(config=None, **limits):
 
 
 def admit(given, operation="CREATE"):
-    review = decoded(
-        {"request": {"uid": "u", "operation": operation, "object": given}}, webhook.Review
-    )
-    response = webhook.review(review, Config(), Scheduling().extender.view)["response"]
+    response = review(Scheduling(), given, operation=operation)
     patches = json.loads(response.get("patch", "[]"))
     return response | {"patch": {each["path"]: each.get("value") for each in patches}}
 
@@ -54,6 +51,13 @@ def admit(given, operation="CREATE"):
         ({"gpu": 2, "total": 50}, "nvidia 25% each of 2 devices"),
         ({"gpu": 2, "total": 200}, "nvidia 2 devices"),
         ({"gpu": 0, "amd": 2, "total": "8Gi"}, "amd 4 GiB each of 2 devices"),
+        ({"nvidia.com/gpu.shared": 1}, "nvidia 10% of 1 device"),
+        ({"nvidia.com/gpu.shared": 3}, "nvidia 30% of 1 device"),
+        ({"nvidia.com/gpu.shared": 12}, "nvidia 60% each of 2 devices"),
+        ({"nvidia.com/gpu.shared": 0, "nvidia.com/mig-x": 1}, ""),
+        ({"nvidia.com/mig-1g.10gb": 2, "gpu": 0}, "nvidia 2 partitions"),
+        ({"amd.com/cpx_nps4": 1}, "amd 1 partition"),
+        ({"amd.com/spx_nps1": 2}, "amd 2 devices"),
     ],
 )
 def test_resource_limits_become_requests(limits, expected):
@@ -73,6 +77,8 @@ def test_the_clusters_defaults_fill_in_nvidia_requests_only():
         *(({"mem": each}, "nvidia.com/gpumem") for each in (-1, "500m", "2M", "8Ei", "1e999", "x")),
         ({"gpu": 1 << 40}, "nvidia.com/gpu"),
         ({"gpu": 0, "mem": 100}, "nvidia.com/gpu"),
+        ({"nvidia.com/gpu.shared": 1, "mem": 100}, "nvidia.com/gpu.shared"),
+        ({"nvidia.com/mig-1g.10gb": "500m"}, "nvidia.com/mig-1g.10gb"),
         ({"percent": 101}, "nvidia.com/gpumem-percentage"),
         ({"cores": 1 << 31}, "nvidia.com/gpucores"),
         ({"amd_cores": -5}, "amd.com/gpucores"),
@@ -127,13 +133,11 @@ def test_the_webhook_leaves_other_pods_alone():
     others = (
         pod("p"),
         pod("p", gpu=0),
-        pod("p", mem=-1, labels={"hami.io/webhook": "ignore"}),
         pod("p", gpu=1, spec={"nodeName": "n", "hostIPC": True}),
-        pod("p", gpu=1, spec={"schedulerName": "volcano"}),
     )
     assert [(r["allowed"], r["patch"], r["warnings"]) for r in map(admit, others)] == [
         (True, {}, [])
-    ] * 5
+    ] * 3
     assert admit(pod("p", mem=-1), "UPDATE")["allowed"]
     assert "spec.nodeName" in admit(pod("p", mem=1, spec={"nodeName": "n"}))["status"]["message"]
     assert "whole cards" in admit(pod("p", mem=1, spec={"schedulerName": "volcano"}))["warnings"][0]
@@ -162,5 +166,7 @@ def test_the_chart_names_every_resource_and_every_grant():
     suffixes = re.findall(r'resource" "([\w-]*)"', helpers)
     names = [name + suffix for name in counted.values() for suffix in suffixes]
     names += re.search(r'resource" "cores".*}}(.*)', helpers)[1].split()
+    assert "gpuyard.io/{{ $vendor }}-milli" in helpers
+    names += [f"gpuyard.io/{vendor}-milli" for vendor in counted]
     assert sorted(names) == sorted(dialect.resource_names(Config()))
     assert all(f'"{key}"' in (templates / "policies.yaml").read_text() for key in hami.PLACED)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gpuyard.backends.kubernetes import annotations
+from gpuyard.clients.kube import objects
 from gpuyard.cluster.agent import kubelet
 from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.plugin import Plugin
@@ -24,9 +25,11 @@ class Node:
         paths = dict.fromkeys(("kubelet_root", "plugin_folder", "cdi_folder"), str(folder))
         self.agent = Agent(self, ctx, Config(), "n", kubelet.Folders(host_root="", **paths))
         self.agent.look()
+        self.agent.node_changed(objects.Node())
         self.agent.pods.listed(set())
         self.agent.reconcile()
-        self.plugin = self.agent.plugins["nvidia"]
+        self.plugin = self.agent.plugins["nvidia.com/gpu"]
+        self.agent.plugins = {"nvidia.com/gpu": self.plugin}
         self.plugin.lost_at, self.own_ids = None, {name for name, _, _ in self.plugin.offers}
 
     def call(self, method, path, body, content_type):

@@ -13,6 +13,8 @@ def pytest_itemcollected(item):
 @pytest.fixture
 def kube(installed):
     """With a namespace of its own, and idle cards."""
+    if installed.is_changed:
+        installed.install()
     installed.enter(name := f"test-{os.urandom(4).hex()}")
     yield installed
     # Shown if the test has failed.

@@ -147,11 +147,9 @@ def test_a_size_is_read_as_one_and_waits_for_room(kube):
 def test_a_pod_without_a_grant_gets_whole_cards_beside_the_shares(kube):
     kube.create(pod("share", mem=100, annotations={"nvidia.com/use-gpuuuid": SMALL[0]}))
     kube.running("share")
-    ignored = {"labels": {"hami.io/webhook": "ignore"}}
-    kube.create(
-        pod("plain", node="node2", gpu=1, **ignored), pod("amd", amd=1, spec={"nodeName": "node1"})
-    )
-    assert kube.running("plain")["spec"]["schedulerName"] == "default-scheduler"
+    direct = {"spec": {"nodeName": "node2"}}
+    kube.create(pod("plain", gpu=1, **direct), pod("amd", amd=1, spec={"nodeName": "node1"}))
+    assert "gpuyard.io/grant" not in kube.running("plain")["metadata"].get("annotations", {})
     seen = kube.seen_by("plain")
     assert (seen.memory_bytes, seen.limits) == ({SMALL[1]: 16 * GIB}, {})
     seen = kube.seen_by("amd")
@@ -159,9 +157,11 @@ def test_a_pod_without_a_grant_gets_whole_cards_beside_the_shares(kube):
     eventually(lambda: len(kube.holders("node2")) == 2)
     kube.create(pod("late", mem=100, annotations={"nvidia.com/use-gpuuuid": SMALL[1]}))
     kube.why_pending("late", "device 1: in use by others")
-    kube.create(pod("third", node="node2", gpu=1, **ignored))
+    kube.create(pod("third", gpu=1, **direct))
     assert "no room for 1 device" in eventually(lambda: kube.events("GpuNotGranted", "third"))[0]
-    eventually(lambda: kube.events("Evicted", "third"))
+    kube.delete("late")
+    kube.delete("plain")
+    assert kube.seen_by("third").ids == SMALL[1:]
 
 
 def test_nics_and_priority_and_a_strict_cap(kube):
@@ -190,9 +190,7 @@ def test_a_user_cannot_write_a_grant(kube):
             "target": {"name": "node1"},
         }
         attempts = [
-            kube.post(
-                pod("new", gpu=1, annotations={key: forged}, labels={"hami.io/webhook": "ignore"})
-            ),
+            kube.post(pod("new", annotations={key: forged})),
             *(
                 kube.patch(kube.path("pods", name), change)
                 for name in ("granted", "plain", "plain/status")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.support.cli import eventually
 from tests.support.kube import HOSTS, ROOT, grant_of
-from tests.support.pods import deployment, pod
+from tests.support.pods import container, deployment, pod
 
 SMALL = [card.id for card in HOSTS["node2"].devices]
 
@@ -101,7 +101,7 @@ def test_a_second_plugin_is_reported_and_service_resumes_without_it(kube):
 
     before = restarts(kube.own_pod("agent", "node2"))
     warned = len(kube.events("DevicePluginConflict", "node2", "default"))
-    other = kube.start("node2", sys.executable, ROOT / "tests/support/other_plugin.py")
+    other = kube.start("node2", sys.executable, "-P", ROOT / "tests/support/other_plugin.py")
     try:
         eventually(lambda: "paused" in kube.published("node2", "devices"))
         kube.create(pod("w", node="node2", mem=100))
@@ -265,12 +265,14 @@ def test_a_second_scheduler_stands_by_and_takes_over_with_what_the_first_granted
     kube.assert_grants_hold()
 
 
-def test_whole_card_mode_and_then_an_outage_and_an_uninstall(kube):
+def test_an_outage_and_then_whole_card_mode(kube):
     dry, local = {"params": {"dryRun": "All"}}, kube.local("node2")
     try:
         kube.kubectl("-n", "kube-system", "scale", "deployment/gpuyard-scheduler", "--replicas=0")
         eventually(lambda: "failed calling webhook" in kube.post(pod("gpu", gpu=1), **dry).text)
         kube.create(pod("during-outage"), pod("zero", gpu=0))
+        every_card = container(fields={"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]})
+        assert "failed calling webhook" in kube.post(pod("greedy", every_card), **dry).text
 
         kube.install(mode="whole", nodes={})
         eventually(lambda: allocatable(kube, "node1") == 3)
@@ -287,10 +289,6 @@ def test_whole_card_mode_and_then_an_outage_and_an_uninstall(kube):
         assert entry["DeviceIDs"].keys() == {
             str(card.numa_node) for card in HOSTS["node1"].devices[:2]
         }
-
-        kube.lab("exec", "kube", "helm", "uninstall", "gpuyard", "-n", "kube-system", "--wait")
-        kube.create(pod("after-uninstall"))
-        assert restarts(kube.running("after-uninstall")) + restarts(kube.running("pair")) == 0
     finally:
         local("rm", "-f", "job", status=None)
-        kube.install()
+        kube.is_changed = True

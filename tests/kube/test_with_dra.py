@@ -7,6 +7,7 @@ from gpuyard.cluster.agent import wire
 from tests.support.cli import eventually
 from tests.support.engines import IMAGE
 from tests.support.kube import HOSTS, ROOT, Seen
+from tests.support.pod_shares import GREEDY, MODEST, assert_usage_is_kept, run_two_containers
 from tests.support.pods import IMAGE as LIBC_IMAGE
 from tests.support.pods import SHOW, STAY, container, pod
 
@@ -25,7 +26,7 @@ def in_dra_mode(installed):
     installed.install(mode="dra", nodes={})
     eventually(lambda: [len(offered(installed, node)) for node in HOSTS] == [19, 2])
     yield
-    installed.install()
+    installed.uninstall()
     assert installed.get(SLICES)["items"] == []
 
 
@@ -189,6 +190,13 @@ def test_run_finds_dra_by_itself(cli, kube):
     whole = cli(*run, "--rm", "--vendor", "amd", "--gpus", "all", "--no-wait", "sh", "-c", SHOW)
     assert len(Seen(whole.stdout).ids) == 2
     eventually(lambda: not kube.leftovers())
+
+
+def test_a_pods_claims_have_one_gate_and_their_use_outlasts_them(cli, kube, standins, cards):
+    scripts = (f"stat -c %i /.gpuyard/gate; {each}" for each in (MODEST, GREEDY))
+    run_two_containers(cli, standins, cards, scripts)
+    assert len({int(kube.log("w", name).split()[0]) for name in ("first", "second")}) == 1
+    assert_usage_is_kept(cli)
 
 
 def test_claims_draw_on_a_cards_counters_and_a_lost_instance_is_made_again(cli, kube):

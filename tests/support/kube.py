@@ -41,7 +41,7 @@ ROOT = Path(__file__).parents[2]
 HOST_FILE, DRIVER_ROOT = "/var/lib/gpuyard/host.json", "/var/lib/gpuyard/root"
 VALUES = {
     "image": {"repository": "localhost/gpuyard", "tag": "lab", "pullPolicy": "Never"},
-    "scheduler": {"kubeSchedulerImage": "localhost/lab/kube-scheduler:latest"},
+    "scheduler": {"kubeSchedulerImage": "localhost/lab/kube-scheduler:latest", "replicas": 1},
     "agent": {"simulate": HOST_FILE, "driverRoot": DRIVER_ROOT},
     "config": {
         "split_count": 16,
@@ -201,6 +201,8 @@ class Lab:
 class Cluster(Lab):
     # The last is where the conformance tests run.
     namespace, name, host = "default", "kubernetes", "node2"
+    # A test that changes the installation sets it, and the next one that needs it installs again.
+    is_changed = False
 
     def bring_up(self):
         if not (self.folder / "node2/init.pid").exists():
@@ -208,17 +210,18 @@ class Cluster(Lab):
         self.connect()
         for node, inventory in HOSTS.items():
             self.set_hardware(node, inventory)
-            files = HostFiles(inventory, None, VENDORS)
-            for name in (name for card in inventory.devices for name in files.node_names(card)):
-                path = self.on_node(node, DRIVER_ROOT + name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with suppress(FileExistsError):
-                    os.mknod(path, stat.S_IFCHR | 0o660, os.makedev(1, 3))
 
     def on_node(self, node, path):
         return self.folder / node / path.lstrip("/")
 
     def set_hardware(self, node, inventory):
+        files = HostFiles(inventory, None, VENDORS)
+        devices = (x for card in inventory.devices for x in (card.partitions or [card]))
+        for name in (name for device in devices for name in files.node_names(device)):
+            path = self.on_node(node, DRIVER_ROOT + name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                os.mknod(path, stat.S_IFCHR | 0o660, os.makedev(1, 3))
         path = self.on_node(node, HOST_FILE)
         path.parent.mkdir(exist_ok=True)
         path.with_suffix(".new").write_bytes(msgspec.json.encode(snapshot_document(inventory)))
@@ -242,25 +245,39 @@ class Cluster(Lab):
         finally:
             self.set_hardware("node2", usual)
 
+    def helm(self, *arguments, **options):
+        return self.lab("exec", "kube", "helm", "-n", "kube-system", *arguments, **options)
+
+    def upgrade(self, values, chart=ROOT / "deploy/chart"):
+        self.is_changed = True
+        flags = "--install", "--wait", "--timeout", "120s", "-f", "-"
+        self.helm("upgrade", "gpuyard", chart, *flags, input=json.dumps(values))
+
     def install(self, **config):
-        values = json.dumps(VALUES | {"config": VALUES["config"] | config})
-        helm = "helm", "upgrade", "--install", "gpuyard", ROOT / "deploy/chart", "-n", "kube-system"
-        self.lab("exec", "kube", *helm, "--wait", "--timeout", "120s", "-f", "-", input=values)
+        self.upgrade(VALUES | {"config": VALUES["config"] | config})
         if config.get("mode") != "dra":
             self.until_served()
+        self.is_changed = False
 
-    def until_served(self):
+    def uninstall(self):
+        self.is_changed = True
+        self.helm("uninstall", "gpuyard", "--ignore-not-found", "--wait")
+
+    def until_served(self, nodes=HOSTS):
         def is_served(node):
             found = self.get(f"/api/v1/nodes/{node}")
             offered = found["status"]["allocatable"].get("nvidia.com/gpu", "0") != "0"
-            return (
-                offered and "paused" not in found["metadata"]["annotations"]["gpuyard.io/devices"]
-            )
+            devices = found["metadata"]["annotations"].get("gpuyard.io/devices", "paused")
+            return offered and "paused" not in devices
 
-        eventually(lambda: all(map(is_served, HOSTS)), 90)
+        eventually(lambda: all(map(is_served, nodes)), 90)
 
     def path(self, kind="pods", name=""):
-        groups = {"deployments": "apis/apps/v1", "resourceclaims": "apis/resource.k8s.io/v1"}
+        groups = {
+            "deployments": "apis/apps/v1",
+            "jobs": "apis/batch/v1",
+            "resourceclaims": "apis/resource.k8s.io/v1",
+        }
         group = groups.get(kind, "api/v1")
         return f"/{group}/namespaces/{self.namespace}/{kind}/{name}".rstrip("/")
 
@@ -308,7 +325,10 @@ class Cluster(Lab):
 
     def published(self, node, key):
         given = self.get(f"/api/v1/nodes/{node}")["metadata"]["annotations"]
-        return json.loads(given[f"gpuyard.io/{key}"])
+        return json.loads(given.get(f"gpuyard.io/{key}", "{}"))
+
+    def node(self, name):
+        return self.get(f"/api/v1/nodes/{name}")
 
     def holders(self, node):
         return self.published(node, "holders").get("holders", {})

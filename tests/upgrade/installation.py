@@ -29,6 +29,12 @@ def has_release():
     return True
 
 
+def export_release(folder, *paths):
+    with tarfile.open(fileobj=io.BytesIO(_git("archive", RELEASE, *paths))) as tar:
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        tar.extractall(folder)
+
+
 def _compile_helper(source):
     build = runpy.run_path(f"{source}/hatch_build.py")
     Path(source, build["OUTPUT"]).mkdir()
@@ -46,11 +52,8 @@ class Installation:
 
     def install_release(self, *, with_helper=False):
         """Install the release without its limiter. Only containers need the native helper."""
-        archive = _git("archive", RELEASE, "src/gpuyard", "native", "hatch_build.py")
         with tempfile.TemporaryDirectory() as source:
-            with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-                tar.extraction_filter = getattr(tarfile, "data_filter", None)
-                tar.extractall(source)
+            export_release(source, "src/gpuyard", "native", "hatch_build.py")
             if with_helper:
                 _compile_helper(source)
             self._replace_with(Path(source, "src/gpuyard"))

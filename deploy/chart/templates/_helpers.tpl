@@ -59,21 +59,6 @@ priorityClassName: {{ (last .).priorityClassName | quote }}
 {{- range $config.nodes }}{{ if eq (.mode | default "") $mode }}yes{{ end }}{{ end -}}
 {{- end }}
 
-{{/* The webhook's certificate, made once for all templates. An upgrade keeps the one it finds. */}}
-{{- define "gpuyard.tls" -}}
-{{- if not .Values.madeTls -}}
-  {{- $name := printf "%s-webhook" (include "gpuyard.name" .) -}}
-  {{- $tls := (lookup "v1" "Secret" .Release.Namespace $name).data -}}
-  {{- if not $tls -}}
-    {{- $ca := genCA "gpuyard" 3650 -}}
-    {{- $own := genSignedCert $name nil (list (printf "%s.%s.svc" $name .Release.Namespace)) 3650 $ca -}}
-    {{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $own.Cert) "tls.key" (b64enc $own.Key) -}}
-  {{- end -}}
-  {{- $_ := set .Values "madeTls" $tls -}}
-{{- end -}}
-{{- toJson .Values.madeTls -}}
-{{- end }}
-
 {{/* By vendor, the resource that the kubelet counts unless config.vendors renames it. */}}
 {{- define "gpuyard.vendors" -}}
 nvidia: nvidia.com/gpu
@@ -104,7 +89,13 @@ thead: alibabacloud.com/ppu
 {{- end }}
 
 {{- define "gpuyard.uncounted" -}}
+{{ range $vendor, $_ := include "gpuyard.vendors" . | fromYaml }}gpuyard.io/{{ $vendor }}-milli {{ end -}}
 {{ include "gpuyard.resources" (list . (dict "memory_resource" "mem" "memory_percent_resource" "mem-percentage" "compute_resource" "cores")) }} nvidia.com/priority resource.katalyst.kubewharf.io/gpu_memory
+{{- end }}
+
+{{/* A pattern of the other names under which the vendors' plugins offer devices. */}}
+{{- define "gpuyard.aliases" -}}
+^(nvidia[.]com/(gpu[.]shared$|mig-)|amd[.]com/[a-z]px_nps)
 {{- end }}
 
 {{/* A component's flags and pod annotations for metrics. Each takes the root. */}}

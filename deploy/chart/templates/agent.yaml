@@ -10,7 +10,10 @@ kind: ClusterRole
 metadata: {{- include "gpuyard.metadata" $self | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods, nodes], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [nodes/status, pods/status], verbs: [patch]}
+  # To tell a restart from leaving the node for good.
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}], verbs: [get]}
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   # In the other modes it removes the slices that an earlier one left.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, delete]}
@@ -46,6 +49,7 @@ spec:
             - kube
             - agent
             - --node=$(NODE_NAME)
+            - --daemon-set={{ .Release.Namespace }}/{{ $name }}
             - --cluster-config=/etc/gpuyard/cluster.yaml
             - --health-listen=:8471
             - --host-root=/host

@@ -31,7 +31,7 @@ metadata: {{- include "gpuyard.metadata" (list . "own-node") | nindent 2 }}
 spec:
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status, pods/status]}
       - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [resourceslices]}
   matchConditions:
     - name: an-agent
@@ -41,13 +41,31 @@ spec:
     - name: node
       expression: >-
         request.resource.resource == "nodes" ? variables.subject.metadata.name :
+        request.resource.resource == "pods" ? oldObject.spec.?nodeName.orValue("") :
         variables.subject.spec.driver == "gpu.gpuyard.io" ? variables.subject.spec.?nodeName.orValue("") : ""
   validations:
     - expression: >-
         variables.node in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
       message: an agent may only write to its own node
       reason: Forbidden
-{{- range list "grants" "own-node" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- include "gpuyard.metadata" (list . "usage") | nindent 2 }}
+spec:
+  # A new pod's copy of it counts for nothing, since it names another UID.
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status]}
+  matchConditions:
+    - name: not-an-agent
+      expression: request.userInfo.username != {{ include "gpuyard.account" (list . "agent") | quote }}
+  validations:
+    - expression: >-
+        object.metadata.?annotations[?"gpuyard.io/usage"] == oldObject.metadata.?annotations[?"gpuyard.io/usage"]
+      message: only gpuyard's agent may write the annotation gpuyard.io/usage
+      reason: Forbidden
+{{- range list "grants" "own-node" "usage" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

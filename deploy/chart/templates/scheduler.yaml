@@ -72,7 +72,6 @@ spec:
       annotations:
         {{- include "gpuyard.scrapeAnnotations" . | nindent 8 }}
         checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum }}
-        checksum/certificate: {{ index (include "gpuyard.tls" . | fromJson) "tls.crt" | sha256sum }}
     spec:
       {{- include "gpuyard.placing" (list . $scheduler) | nindent 6 }}
       serviceAccountName: {{ $name }}
@@ -93,8 +92,10 @@ spec:
             - --listen=127.0.0.1:8470
             - --cluster-config=/etc/gpuyard/cluster.yaml
             - --webhook-listen=:9443
-            - --tls-cert=/tls/tls.crt
-            - --tls-key=/tls/tls.key
+            - --webhook-service={{ .Release.Namespace }}/{{ include "gpuyard.name" . }}-webhook
+            {{- range .Values.webhook.runtimeClasses }}
+            - {{ print "--runtime-class=" . | quote }}
+            {{- end }}
             {{- include "gpuyard.metricsFlags" . | nindent 12 }}
           ports:
             - {name: webhook, containerPort: 9443}
@@ -107,7 +108,7 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: webhook, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
           volumeMounts:
             - {name: config, mountPath: /etc/gpuyard, readOnly: true}
-            - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
         - name: kube-scheduler
           image: {{ $scheduler.kubeSchedulerImage | default (print "registry.k8s.io/kube-scheduler:" $version) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -124,5 +125,5 @@ spec:
           volumeMounts: [{name: config, mountPath: /etc/gpuyard, readOnly: true}]
       volumes:
         - {name: config, configMap: {name: {{ include "gpuyard.name" . }}-config}}
-        - {name: tls, secret: {secretName: {{ include "gpuyard.name" . }}-webhook}}
+        - {name: tmp, emptyDir: {medium: Memory}}
 {{- end }}

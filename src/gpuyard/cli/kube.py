@@ -1,4 +1,4 @@
-"""`kube agent` and `kube scheduler`."""
+"""`kube agent`, `kube scheduler` and `kube uninstall`."""
 
 import os
 from importlib.util import find_spec
@@ -26,7 +26,9 @@ def kube() -> None:
 
 
 def _prepare(path: str | None) -> "Config":
-    if not all(map(find_spec, ("grpc", "lightkube", "numpy", "starlette", "uvicorn"))):
+    if not all(
+        map(find_spec, ("cryptography", "grpc", "lightkube", "numpy", "starlette", "uvicorn"))
+    ):
         raise GpuyardError(
             "kube needs more libraries",
             "In gpuyard's source folder, run: pip install '.[kubernetes]'",
@@ -62,6 +64,9 @@ def _endpoint(address: str | None, hami_names: tuple[str, ...]) -> "Endpoint | N
     show_default=True,
 )
 @click.option("--cdi-folder", default="/var/run/cdi", metavar="FOLDER", show_default=True)
+@click.option(
+    "--daemon-set", metavar="NAMESPACE/NAME", help="Clear the node when this no longer selects it."
+)
 @click.pass_obj
 def agent(
     options: Options,
@@ -71,6 +76,7 @@ def agent(
     health_listen: str | None,
     metrics_listen: str | None,
     hami_names: tuple[str, ...],
+    daemon_set: str | None,
     **folders: str,
 ) -> None:
     """Offer this node's cards to its kubelet, and book them for its pods."""
@@ -83,7 +89,8 @@ def agent(
 
     paths = {name: path and os.path.abspath(path).rstrip("/") for name, path in folders.items()}
     endpoint = _endpoint(metrics_listen, hami_names)
-    run(connect(), options.settings(), config, node, Folders(**paths), health_listen, endpoint)
+    api, settings = connect(), options.settings()
+    run(api, settings, config, node, Folders(**paths), health_listen, endpoint, daemon_set)
 
 
 @kube.command()
@@ -92,6 +99,21 @@ def agent(
 @click.option("--webhook-listen", metavar="ADDRESS", help="Serve the webhook here, with TLS.")
 @click.option("--tls-cert", metavar="FILE", help="The webhook's certificate.")
 @click.option("--tls-key", metavar="FILE", help="Its key.")
+@click.option(
+    "--webhook-service", metavar="NAMESPACE/NAME", help="Or make both, and keep them in NAME-tls."
+)
+@click.option(
+    "--runtime-class",
+    "runtime_classes",
+    multiple=True,
+    metavar="NAME",
+    help="With that, make this RuntimeClass if it is missing. Repeats.",
+)
+@click.option(
+    "--lease",
+    metavar="NAMESPACE/NAME",
+    help="kube-scheduler's lease. Only the replica on its holder's host acts.",
+)
 @_metrics_option
 @hami_names_option
 def scheduler(
@@ -100,12 +122,20 @@ def scheduler(
     webhook_listen: str | None,
     tls_cert: str | None,
     tls_key: str | None,
+    webhook_service: str | None,
+    runtime_classes: tuple[str, ...],
+    lease: str | None,
     metrics_listen: str | None,
     hami_names: tuple[str, ...],
 ) -> None:
     """Choose nodes and devices for kube-scheduler, and admit pods."""
     tls = (webhook_listen, tls_cert, tls_key) if webhook_listen and tls_cert and tls_key else None
-    if not tls and (webhook_listen or tls_cert or tls_key):
+    if webhook_service and (tls_cert or tls_key or not webhook_listen):
+        remedy = "Give --webhook-listen, and neither --tls-cert nor --tls-key."
+        raise InvalidInput("--webhook-service makes the webhook's certificate", remedy)
+    if runtime_classes and not webhook_service:
+        raise InvalidInput("--runtime-class needs --webhook-service", "Give that too.")
+    if not (tls or webhook_service) and (webhook_listen or tls_cert or tls_key):
         raise InvalidInput(
             "--webhook-listen, --tls-cert and --tls-key go together", "Give all three."
         )
@@ -114,4 +144,24 @@ def scheduler(
     from gpuyard.clients.kube.credentials import connect
     from gpuyard.cluster.scheduler.server import serve
 
-    serve(connect(), config, listen, tls, _endpoint(metrics_listen, hami_names))
+    api = connect()
+    if webhook_listen and webhook_service:
+        from gpuyard.cluster.scheduler.installation import Installation
+        from gpuyard.cluster.service import in_background
+
+        installation = Installation(api, webhook_service, runtime_classes)
+        tls = webhook_listen, (path := installation.pem_path()), path
+        in_background(installation.keep)
+    serve(api, config, listen, tls, _endpoint(metrics_listen, hami_names), lease)
+
+
+@kube.command(hidden=True)
+@click.argument("namespace")
+@click.argument("name")
+def uninstall(namespace: str, name: str) -> None:
+    """End the chart's agents and scheduler, and clear the nodes. `helm uninstall` runs it."""
+    _prepare(None)
+    from gpuyard.clients.kube.credentials import connect
+    from gpuyard.cluster import uninstall
+
+    uninstall.uninstall(connect(), namespace, name)

@@ -1,5 +1,6 @@
 """What a pod asks for, in the words of HAMi, of Katalyst and of the vendors' plugins."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -8,6 +9,8 @@ from msgspec.structs import replace
 
 from gpuyard.backends.kubernetes.pooling import POOL_FIELD, pool_of
 from gpuyard.clients.kube.objects import Container, Pod, quantity
+from gpuyard.cluster import aliases
+from gpuyard.cluster.autoscaling import milli_resource
 from gpuyard.cluster.config import Config, Defaults
 from gpuyard.cluster.hami import device_id_of
 from gpuyard.hardware.vendors import VENDORS, Vendor, Vendors
@@ -16,7 +19,8 @@ from gpuyard.model.requests import MOST_DEVICES, Request, Role
 from gpuyard.model.units import MIB
 
 KATALYST_MEMORY = "resource.katalyst.kubewharf.io/gpu_memory"
-PRIORITY = "nvidia.com/priority"
+PRIORITY, MOST_PRIORITY = "nvidia.com/priority", 1000
+IGNORE_LABEL = "hami.io/webhook"
 NICS, STRICT = "gpuyard.io/nics", "gpuyard.io/strict"
 NUMA_BIND, MODE = "nvidia.com/numa-bind", "nvidia.com/vgpu-mode"
 MODES = ("hami-core", "mig")
@@ -60,7 +64,7 @@ def _plain(text: str) -> str:
 
 def resource_names(config: Config) -> list[str]:
     names = [name for vendor in config.rows.values() for name in vendor.resources.names()]
-    return [*names, KATALYST_MEMORY, PRIORITY]
+    return [*names, *map(milli_resource, config.rows.values()), KATALYST_MEMORY, PRIORITY]
 
 
 def _field(place: str, name: str) -> str:
@@ -136,9 +140,11 @@ def _with_total(place: str, container: Container, found: Amounts, config: Config
 
 
 def _request(
-    container: Container, role: Role, vendor: str, given: Amounts, config: Config, modes: set[str]
+    container: Container, role: Role, vendor: str, given: Amounts, config: Config, pod: Pod
 ) -> Request:
     defaults = config.defaults if vendor == "nvidia" else _OTHERS_DEFAULTS
+    if vendor == "nvidia" and is_ignored(pod):
+        defaults = Defaults()
     memory_bytes = given.memory_bytes
     if not (memory_bytes or given.memory_percent):
         memory_bytes = defaults.memory_mib * MIB or None
@@ -152,7 +158,7 @@ def _request(
     choosing, count = config.choosing(vendor), given.count or defaults.count
     filters = (*choosing.filters, "compute-left")
     has_mig = bool(VENDORS[vendor].resources.partition_prefix)
-    modes = modes if vendor == "nvidia" else set()
+    modes = modes_of(pod.metadata.annotations).intersection(MODES if vendor == "nvidia" else ())
     # A process can use one instance, so several are given only to a pod that insists.
     if has_mig and modes != {"mig"} and (count > 1 or modes == {"hami-core"}):
         filters += ("no-partitions",)
@@ -180,6 +186,44 @@ def _request(
     )
 
 
+def alias_requests(
+    place: str, container: Container, role: Role, vendor: Vendor, config: Config
+) -> Iterator[tuple[str, Request]]:
+    """Yield what a container asks for under the names of the vendor's plugin, with each name."""
+    for name in (each for each in container.resources.limits if aliases.is_alias(each, vendor)):
+        if not (count := _number(place, container, name, MOST_DEVICES)):
+            continue
+        if amounts_of(place, container, vendor, config):
+            problem = f"is given beside {vendor.resources.count}, or a share of that"
+            raise InvalidField(_field(place, name), problem, "Keep one of them.")
+        choosing, profiles = config.choosing(vendor.name), vendor.resources.profiles
+        request = Request(
+            container=container.name,
+            role=role,
+            vendor=vendor.name,
+            count=count,
+            steps=choosing.steps,
+            strict=choosing.strict,
+        )
+        profile = aliases.profile_in(name, vendor)
+        if profiles and profile and profile != profiles.uncut:
+            model = profiles.in_name.format(profile)
+            yield name, replace(request, model=model, needs_hardware=True, may_make_partitions=True)
+            continue
+        if not profile:
+            # The vendor's plugin promises no distinct cards for several replicas.
+            cards = math.ceil(count / config.split_count)
+            percent = math.floor(10_000 * count / cards / config.split_count) / 100
+            request = replace(request, count=cards, memory_percent=percent)
+        filters = (*choosing.filters, "compute-left", "no-partitions")
+        yield name, replace(request, steps=replace(choosing.steps, filters=filters))
+
+
+def is_ignored(pod: Pod) -> bool:
+    """Whether it has the label by which HAMi passes a pod over. Its count means whole cards."""
+    return pod.metadata.labels.get(IGNORE_LABEL) == "ignore"
+
+
 def modes_of(annotations: Mapping[str, str]) -> set[str]:
     return {word.lower() for word in words(annotations, MODE)}
 
@@ -190,7 +234,7 @@ def caps_compute(container: Container) -> bool:
 
 def priority_of(place: str, container: Container) -> int:
     """Convert HAMi's priority, where less wins and 1 is usual, to ours: more wins, 0 is usual."""
-    given = _number(place, container, PRIORITY, 1000)
+    given = _number(place, container, PRIORITY, MOST_PRIORITY)
     return 0 if given is None else 1 - given
 
 
@@ -240,12 +284,15 @@ def _narrowed(request: Request, vendor: Vendor, annotations: Mapping[str, str]) 
 
 def requests_of(pod: Pod, config: Config) -> Iterator[Request]:
     """Yield a pod's requests, by its resources and its mode alone."""
-    roles, modes = pod.device_roles(), modes_of(pod.metadata.annotations).intersection(MODES)
+    roles = pod.device_roles()
     for place, container, _ in pod.members():
         priority_of(place, container)
         for name, vendor in config.rows.items():
+            if vendor.resources.profiles:
+                found = alias_requests(place, container, roles[container.name], vendor, config)
+                yield from (request for _, request in found)
             if given := amounts_of(place, container, vendor, config):
-                yield _request(container, roles[container.name], name, given, config, modes)
+                yield _request(container, roles[container.name], name, given, config, pod)
 
 
 def _booked(pod: Pod, requests: list[Request]) -> list[Request]:

@@ -17,7 +17,8 @@ from gpuyard.model.requests import Grant, Role
 from gpuyard.model.units import MIB
 
 CORDON = "hami.io/device-cordon"
-AMD_REGISTER = "hami.io/node-amd-register"
+REGISTERS = {name: f"hami.io/node-{name}-register" for name in ("nvidia", "amd")}
+AMD_REGISTER = REGISTERS["amd"]
 _MIG = "hami.io/vgpu-mig-allocations"
 _UNITS = "hami.io/amd-cu-allocated"
 _ALLOCATED = {name: key for name, row in VENDORS.items() if (key := row.resources.hami_allocated)}
@@ -49,6 +50,10 @@ class _Instance(Struct, rename="camel"):
 
 class _Registered(Struct):
     id: str
+    index: int = 0
+    devmem: int = 0
+    type: str = ""
+    health: bool = False
     custominfo: dict[str, object] | None = None
 
 
@@ -89,13 +94,37 @@ def placed_on(pod: Pod) -> tuple[Placed, ...]:
 
 def addresses_of(node_annotations: Mapping[str, str]) -> dict[str, str]:
     """Return the PCI address of each AMD card, by HAMi's id for it."""
+    return {
+        each.id: normalize_pci_address(str((each.custominfo or {}).get("pciBDF"))) or ""
+        for each in _registered(node_annotations.get(AMD_REGISTER, ""))
+    }
+
+
+def registered_cards(node_annotations: Mapping[str, str]) -> list[Device]:
+    """Return the cards that HAMi's plugin has registered on a node, with their memory scaled."""
+    return [
+        Device(
+            id=device_id_of(each.id),
+            vendor=vendor,
+            index=each.index,
+            name=each.type.removeprefix("NVIDIA-"),
+            memory_bytes=each.devmem * MIB or None,
+            health="healthy" if each.health else "unhealthy",
+        )
+        for vendor, key in REGISTERS.items()
+        for each in _registered(node_annotations.get(key, ""))
+    ]
+
+
+def _registered(text: str) -> list[_Registered]:
+    """Read JSON, or the form of older releases: id, slots, memory, cores, type, NUMA, health."""
     with suppress(msgspec.DecodeError, RecursionError):
-        text = node_annotations.get(AMD_REGISTER, "[]")
-        return {
-            each.id: normalize_pci_address(str((each.custominfo or {}).get("pciBDF"))) or ""
-            for each in msgspec.json.decode(text, type=list[_Registered])
-        }
-    return {}
+        return msgspec.json.decode(text, type=list[_Registered])
+    entries = re.findall(r"([^,:]+),\d+,(\d{1,9}),\d+,([^,]*),-?\d+,(true|false)", text)
+    return [
+        _Registered(name, at, int(size_mib), model, health == "true")
+        for at, (name, size_mib, model, health) in enumerate(entries)
+    ]
 
 
 def _find(

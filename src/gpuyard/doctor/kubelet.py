@@ -68,7 +68,7 @@ def _judge(
     has_dra: bool,
 ) -> tuple[Status, str, str]:
     resources, has_plugin = vendor.resources, _OUR_SOCKETS[vendor.name] in served
-    others = [name for name in served if name not in _OUR_SOCKETS.values()]
+    others = [name for name in served if not name.startswith("gpuyard-")]
     stems = {
         resources.slot_id.format(id=card.id, pci_address=card.pci_address or card.id, slot="")
         for card in cards

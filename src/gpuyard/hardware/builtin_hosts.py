@@ -226,7 +226,7 @@ def _in_cpx_mode(card: Device) -> Device:
             _on_render_node(card, 128 + 8 * card.index + slot),
             id=f"{card.id}-p{slot}",
             index=partition_index(7, card.index, 8, slot),
-            name=f"{card.name} partition {slot}",
+            name=f"{card.name} partition {slot} (cpx_nps4)",
             selector=str(8 * card.index + slot),
             memory_bytes=24574 * MIB,
             compute_units=38,

@@ -13,6 +13,8 @@ OWN_PREFIX = "gpuyard.io/"
 # A label with the pod's name, and an annotation with the note.
 WORKLOAD = "gpuyard.io/workload"
 STOPPED = "gpuyard.io/stopped"
+# A label of a RuntimeClass that exists only for pods to name. No node need have its handler.
+STAND_IN = "gpuyard.io/stand-in"
 QUEUE_LABEL, HOSTNAME_LABEL = "kueue.x-k8s.io/queue-name", "kubernetes.io/hostname"
 DRA_DRIVER, DRA_API = "gpu.gpuyard.io", "resource.k8s.io/v1"
 _MOST_CHARACTERS = 63

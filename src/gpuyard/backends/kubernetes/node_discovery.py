@@ -7,7 +7,7 @@ from functools import cached_property
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.annotations import DEVICES, NodeDevices
 from gpuyard.backends.kubernetes.claims import Slice
-from gpuyard.backends.kubernetes.naming import DRA_API, HOSTNAME_LABEL
+from gpuyard.backends.kubernetes.naming import DRA_API, HOSTNAME_LABEL, STAND_IN
 from gpuyard.clients.kube.api import Api
 from gpuyard.clients.kube.objects import Node, Object, quantity, segment
 from gpuyard.model.errors import ClusterError, InvalidField, quote
@@ -81,7 +81,6 @@ class NodeDiscovery:
 
     def has_runtime_class(self, name: str | None) -> bool:
         with self._unless(_FORBIDDEN, _NOT_FOUND):
-            return bool(
-                name and self._api.get(f"/apis/node.k8s.io/v1/runtimeclasses/{name}", Object)
-            )
+            path = f"/apis/node.k8s.io/v1/runtimeclasses/{name}"
+            return bool(name) and STAND_IN not in self._api.get(path, Object).metadata.labels
         return False

@@ -9,24 +9,28 @@ from msgspec.structs import replace
 
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.clients.kube import objects
-from gpuyard.clients.kube.api import MERGE_PATCH, Api
-from gpuyard.cluster import hami
-from gpuyard.cluster.agent import bookings, kubelet, node_annotations, slices
+from gpuyard.clients.kube.api import Api
+from gpuyard.cluster import aliases, hami
+from gpuyard.cluster.agent import bookings, kubelet, node_annotations, offers, slices
+from gpuyard.cluster.agent.capacity import listed_resources
 from gpuyard.cluster.agent.cards import Cards
 from gpuyard.cluster.agent.claims import Claims
 from gpuyard.cluster.agent.dra import Driver
 from gpuyard.cluster.agent.events import Events
 from gpuyard.cluster.agent.hardware import Hardware
 from gpuyard.cluster.agent.kubelet import CDI_KIND, Assignment, Folders
+from gpuyard.cluster.agent.labels import labels_of
 from gpuyard.cluster.agent.plugin import Plugin
 from gpuyard.cluster.agent.pods import Pods, Scene
+from gpuyard.cluster.autoscaling import SCALE_DOWN_DISABLED
 from gpuyard.cluster.config import Choosing, Config
+from gpuyard.cluster.marks import AGENT_LABEL, Marker, Marks, Patch
 from gpuyard.cluster.service import in_background, log
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.errors import GpuyardError, quote
 from gpuyard.node.context import NodeContext
 from gpuyard.node.usage import observe
-from gpuyard.placement.host import Host
+from gpuyard.placement.host import Host, Uses
 
 # The kubelet can hear of a pod a moment before we do.
 _GRANT_WAIT_SECONDS = 0.2
@@ -48,6 +52,7 @@ class Agent:
         self.woken = threading.Event()
         self.events = Events(api, node, self.wake)
         self.pods = Pods(ctx, config, folders, self.events, self.wake)
+        # By resource.
         self.plugins: dict[str, Plugin] = {}
         self.hardware = Hardware(ctx.settings, config)
         self._own_node: objects.Node | None = None
@@ -63,10 +68,14 @@ class Agent:
         self._entries: Sequence[Entry] = ()
         self._busy_cards: Collection[str] = ()
         self._texts: dict[str, str] = {}
-        self._patched: tuple[dict[str, str], float] = {}, 0
+        self._resources: dict[str, int] = {}
+        self._marker: Marker | None = None
+        self._patched: tuple[Patch | None, float] = None, 0
+        self._full_cards = offers.FullCards(config)
+        self._withdrawn: set[str] = set()
         self._issued: dict[frozenset[str], str] = {}
         self._own_ids: set[str] = set()
-        # Vendors whose resource another plugin has, has been warned about, or has left at zero.
+        # Resources that another plugin has, has been warned about, or has left at zero.
         self._contested: set[str] = set()
         self._warned: set[str] = set()
         self._dropped: set[str] = set()
@@ -75,16 +84,17 @@ class Agent:
         self.woken.set()
 
     def node_changed(self, node: objects.Node) -> None:
-        before, self._on_node = self._on_node, node.metadata.annotations
-        is_first, self._own_node = self._own_node is None, node
-        if is_first or before != self._on_node:
+        before, self._own_node, self._on_node = self._own_node, node, node.metadata.annotations
+        if not before or _marked(before) != _marked(node):
             self.wake()
 
     def prefer(
-        self, vendor: str, available: set[str], must_include: list[str], size: int
+        self, resource: str, available: set[str], must_include: list[str], size: int
     ) -> list[str]:
+        self._warn_of_foreign(resource, {*available, *must_include})
+        if not (vendor := self._config.vendor_of.get(resource)):
+            return list(dict.fromkeys([*must_include, *sorted(available)]))[:size]
         scene = self.scene()
-        self._warn_of_foreign(vendor, {*available, *must_include})
         seconds = _GRANT_WAIT_SECONDS if self._config.mode == "shared" else 0
         return scene.cards.prefer(
             vendor,
@@ -105,10 +115,11 @@ class Agent:
         choosing = self._config.choosing(vendor)
         return choosing if self._config.mode == "whole" else replace(choosing, strict=False)
 
-    def allocate(self, vendor: str, ids: list[str]) -> str:
+    def allocate(self, resource: str, ids: list[str]) -> str:
         """Answer `Allocate` with a new CDI name. The call names no pod, so it decides nothing."""
-        self._warn_of_foreign(vendor, set(ids))
-        if (choosing := self._choosing(vendor)).strict:
+        self._warn_of_foreign(resource, set(ids))
+        vendor = self._config.vendor_of.get(resource)
+        if vendor and (choosing := self._choosing(vendor)).strict:
             self.scene().cards.check_strict(vendor, ids, choosing)
         self._issued.pop(frozenset(ids), None)
         name = self._issued[frozenset(ids)] = f"{CDI_KIND}=g{os.urandom(8).hex()}"
@@ -116,8 +127,8 @@ class Agent:
             del self._issued[next(iter(self._issued))]
         return name
 
-    def pre_start(self, vendor: str, ids: list[str]) -> None:
-        wanted = self._config.rows[vendor].resources.count, frozenset(ids)
+    def pre_start(self, resource: str, ids: list[str]) -> None:
+        wanted = resource, frozenset(ids)
         assigned = kubelet.assignments(self._folders)
         if assigned is None:
             assigned = self._assignments_by_api()
@@ -148,16 +159,16 @@ class Agent:
             if title in uids and ids in self._issued
         ]
 
-    def _warn_of_foreign(self, vendor: str, ids: set[str]) -> bool:
+    def _warn_of_foreign(self, resource: str, ids: set[str]) -> bool:
         foreign = sorted(ids - self._own_ids)
-        if foreign and vendor not in self._warned:
-            self._warned.add(vendor)
+        if foreign and resource not in self._warned:
+            self._warned.add(resource)
             self.events.about_node(
                 "DevicePluginConflict",
-                f"the kubelet has ids for {self._config.rows[vendor].resources.count} that are not "
-                f"gpuyard's, such as {quote(foreign[0])}. Most likely another device plugin, the "
-                "vendor's or HAMi's, has registered that name. Remove it from this node, and "
-                "service resumes by itself.",
+                f"the kubelet has ids for {resource} that are not gpuyard's, such as "
+                f"{quote(foreign[0])}. Most likely another device plugin, the vendor's or HAMi's, "
+                "has registered that name. Remove it from this node, and service resumes by "
+                "itself.",
             )
         return bool(foreign)
 
@@ -167,32 +178,31 @@ class Agent:
         if not serving or (allocatable := kubelet.allocatable(self._folders)) is None:
             return
         for plugin in serving:
-            vendor, ids = plugin.vendor.name, allocatable.get(plugin.vendor.resources.count, set())
+            resource, ids = plugin.resource, allocatable.get(plugin.resource, set())
             before = self._why_paused(plugin)
-            if self._warn_of_foreign(vendor, ids):
-                self._contested.add(vendor)
+            if self._warn_of_foreign(resource, ids):
+                self._contested.add(resource)
             elif ids:
                 for each in (self._contested, self._warned, self._dropped):
-                    each.discard(vendor)
+                    each.discard(resource)
             else:
                 expects_ids = any(is_healthy for _, is_healthy, _ in plugin.offers)
-                if vendor in self._contested or (expects_ids and vendor in self._dropped):
+                if resource in self._contested or (expects_ids and resource in self._dropped):
                     log.warning("the kubelet has dropped our ids, so we register again")
                     plugin.register_again()
-                self._contested.discard(vendor)
+                self._contested.discard(resource)
                 # Until it lists them again, the kubelet would fail any pod that it is sent.
-                (self._dropped.add if expects_ids else self._dropped.discard)(vendor)
+                (self._dropped.add if expects_ids else self._dropped.discard)(resource)
             if before != self._why_paused(plugin):
                 self.wake()
 
     def _why_paused(self, plugin: Plugin, *, is_stopping: bool = False) -> str:
-        resource = plugin.vendor.resources.count
         if is_stopping or plugin.lost_at is not None or not self.pods.has_listed:
             return "its agent is not serving the kubelet"
-        if plugin.vendor.name in self._contested:
-            return f"another device plugin has registered {resource}"
-        if plugin.vendor.name in self._dropped:
-            return f"its kubelet lists no {resource} yet"
+        if plugin.resource in self._contested:
+            return f"another device plugin has registered {plugin.resource}"
+        if plugin.resource in self._dropped:
+            return f"its kubelet lists no {plugin.resource} yet"
         return f"it cannot prepare containers: {self.pods.fault}" if self.pods.fault else ""
 
     def cordoned_on_node(self) -> set[str]:
@@ -209,7 +219,6 @@ class Agent:
 
     def reconcile(self) -> None:
         scene = self.scene()
-        self._own_ids.update(scene.cards.by_slot_id)
         # The kubelet must have its ids even if the ledger cannot be read.
         try:
             if self._own_node:  # It says which card HAMi means.
@@ -220,12 +229,33 @@ class Agent:
             scene = self.scene()
             uses = observe(scene.host, self._entries).uses
             self._busy_cards = {key for key, use in scene.cards.uses(uses).items() if not use.idle}
-            self._offer(scene)
-            self._texts[annotations.HOLDERS] = node_annotations.holders_text(
-                scene.host, self._entries, uses
-            )
+            self._offer(scene, uses)
+            self._describe(scene, uses)
 
-    def _offer(self, scene: Scene) -> None:
+    def _describe(self, scene: Scene, uses: Uses) -> None:
+        """Work out what the Node is to say of its bookings."""
+        host, entries, config = scene.host, self._entries, self._config
+        self._texts = {annotations.HOLDERS: node_annotations.holders_text(host, entries, uses)}
+        booked_cards = sum(host.weigh(entry.grants or ()) for entry in entries)
+        most_cards = config.autoscaler.keep_above * len(host.inventory.devices)
+        if config.mode == "shared" and round(booked_cards, 6) > most_cards:
+            self._texts[SCALE_DOWN_DISABLED] = "true"
+        booked_uids = {entry.id for entry in entries}
+        self._resources = listed_resources(
+            host.inventory, config, self.pods.live(), booked_uids, self._busy_cards
+        )
+
+    def _free_slots_of_full_cards(self, scene: Scene, uses: Uses) -> set[str]:
+        live = self.pods.live()
+        full = self._full_cards.lasting(scene.host, uses, self._entries, live)
+        assigned = kubelet.assignments(self._folders) if full else None
+        if self._config.mode != "shared" or assigned is None:
+            return set()
+        return offers.free_slots(
+            scene, full, [x for x in assigned if x.pod_uid in live], self._config
+        )
+
+    def _offer(self, scene: Scene, uses: Uses) -> None:
         closed = {card.id for card in scene.host.inventory.devices if card.health == "unhealthy"}
         if self._config.mode != "shared":
             # With no extender, only this keeps pods from a card that local work has.
@@ -245,42 +275,67 @@ class Agent:
             self.driver.report(scene)
             self.driver.keep_serving()
             return
-        for name in dict.fromkeys(card.vendor for card in scene.cards.by_slot_id.values()):
-            plugin = self.plugins.get(name) or Plugin(
-                self._config.rows[name], self._folders.plugin_folder, self
-            )
-            plugin.offer(
-                [
-                    (slot_id, card.id not in closed, card.numa_node)
-                    for slot_id, card in scene.cards.by_slot_id.items()
-                    if card.vendor == name
-                ]
-            )
-            if name not in self.plugins:
-                self.plugins = {**self.plugins, name: plugin}
+        self._withdrawn = self._free_slots_of_full_cards(scene, uses)
+        offered = offers.offers_of(scene, self._config, closed, self._withdrawn)
+        self._own_ids.update(name for own in offered.values() for name, _, _ in own)
+        for resource in self.plugins | offered:
+            plugin = self.plugins.get(resource) or self._plugin_for(resource)
+            plugin.offer(offered.get(resource, []))
+            if resource not in self.plugins:
+                self.plugins = {**self.plugins, resource: plugin}
                 in_background(plugin.keep_registered)
 
+    def _plugin_for(self, resource: str) -> Plugin:
+        vendor = aliases.vendor_of(resource, self._config.rows)
+        assert vendor
+        name = vendor.name if resource == vendor.resources.count else resource.partition("/")[2]
+        return Plugin(vendor, resource, f"{self._folders.plugin_folder}/gpuyard-{name}.sock", self)
+
     def publish(self, *, is_stopping: bool = False) -> None:
-        paused = {
-            name: reason
-            for name, plugin in self.plugins.items()
-            if (reason := self._why_paused(plugin, is_stopping=is_stopping))
-        }
-        inventory = self.hardware.inventory
-        texts = self._texts | {
-            annotations.DEVICES: node_annotations.devices_text(inventory, self._config, paused)
-        }
+        inventory, node = self.hardware.inventory, self._own_node
+        # Until the pods are known, the amounts could be less than they request.
+        if not (node and self.pods.has_listed):
+            return
         if not inventory.devices and annotations.DEVICES not in self._on_node:
             return
-        is_shown = texts.items() <= self._on_node.items()
+        paused = {
+            plugin.vendor.name: reason
+            for plugin in reversed(self.plugins.values())
+            if (reason := self._why_paused(plugin, is_stopping=is_stopping))
+        }
+        devices = node_annotations.devices_text(inventory, self._config, paused)
+        wanted = Marks(
+            labels=labels_of(inventory, self._config.rows) | {AGENT_LABEL: self._config.mode},
+            annotations=self._texts | {annotations.DEVICES: devices},
+            resources=self._resources,
+        )
+        self._marker = self._marker or Marker(node)
+        patch = self._marker.patch(node, wanted)
+        patch.resources |= self._fewer_slots(node, paused)
         sent, sent_at = self._patched
-        if texts != sent or not (is_shown or time.monotonic() < sent_at + _REPEAT_PATCH_SECONDS):
-            # Through the status, since the right to patch a node would cover its taints too.
-            path = f"/api/v1/nodes/{objects.segment(self._node)}/status"
-            self._api.call(
-                "PATCH", path, {"metadata": {"annotations": texts}}, content_type=MERGE_PATCH
-            )
-            self._patched = texts, time.monotonic()
+        is_recent = time.monotonic() < sent_at + _REPEAT_PATCH_SECONDS
+        if patch != sent or not (is_recent or patch.is_shown_by(node)):
+            patch.send(self._api, self._node)
+            self._patched = patch, time.monotonic()
+
+    def _fewer_slots(self, node: objects.Node, paused: Collection[str]) -> dict[str, int | None]:
+        """Return the counts that have fallen by withdrawn slots, before the kubelet reports them.
+
+        Meanwhile a scheduler could send more pods than the kubelet has slots for.
+        """
+        counts: dict[str, int | None] = {}
+        for resource, plugin in self.plugins.items() if self._withdrawn else ():
+            count = sum(is_healthy for _, is_healthy, _ in plugin.offers)
+            listed = objects.quantity(node.status.allocatable.get(resource, 0)) or 0
+            if plugin.vendor.name not in paused and count < listed:
+                counts[resource] = count
+        return counts
+
+    def unpublish(self) -> None:
+        """Take all that was published off the cluster."""
+        if node := self._own_node:
+            (self._marker or Marker(node)).patch(node, Marks()).send(self._api, self._node)
+            slices.publish(self._api, node, [])
 
     def publish_slices(self) -> None:
         """Publish the ResourceSlices. Only DRA mode has any, so that no card is offered twice."""
@@ -300,3 +355,7 @@ class Agent:
         if any(map(is_missing, self._slice_uids)):
             self._in_slices = None
             self.wake()
+
+
+def _marked(node: objects.Node) -> tuple[object, ...]:
+    return node.metadata.annotations, node.metadata.labels, node.status.allocatable

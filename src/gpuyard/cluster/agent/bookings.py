@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuyard.access.shares import NO_LIMITER
 from gpuyard.clients.kube.objects import Metadata, Pod
-from gpuyard.cluster import dialect
+from gpuyard.cluster import aliases, dialect
 from gpuyard.cluster.agent.cards import Cards
 from gpuyard.cluster.agent.kubelet import Assignment, Folders
 from gpuyard.cluster.config import Config
@@ -21,7 +21,7 @@ from gpuyard.node import shares
 from gpuyard.node.context import NodeContext
 from gpuyard.node.usage import observe
 from gpuyard.placement.allocator import place_together
-from gpuyard.placement.host import Host, Uses
+from gpuyard.placement.host import OWN_HOLDER, Host, Uses
 from gpuyard.placement.refusal import Refusal
 
 Plan = tuple[Sequence[Request], Sequence[Grant]]
@@ -126,26 +126,46 @@ def as_running(host: Host, pod: Pod, grants: Sequence[Grant]) -> Plan:
 
 
 def cards_in_use(cards: Cards, pod: Pod, assigned: Sequence[Assignment]) -> list[Grant]:
-    roles, by_id = pod.device_roles(), cards.host.by_id
+    roles = pod.device_roles()
     return [
         Grant(
             container=each.container,
             role=roles[each.container],
-            device_id=card_id,
-            card_id=card_id,
+            device_id=slot.device.id,
+            card_id=slot.card.id,
             device_label="",
-            memory_bytes=by_id[card_id].device.bookable_bytes,
+            memory_bytes=slot.device.bookable_bytes,
             compute_percent=None,
             isolation="exclusive",
             whole=True,
         )
         for each in assigned
         if each.container in roles
-        for card_id in cards.named_by(each.ids)
+        for slot in cards.given_by_another(each.ids, each.nodes)
     ]
 
 
 def as_whole_cards(
+    host: Host, uses: Uses, cards: Cards, pod: Pod, assigned: Sequence[Assignment], config: Config
+) -> Plan:
+    """Choose devices for a pod without a grant: whole cards, and what it asks for by an alias."""
+    counted = [each for each in assigned if each.resource in config.vendor_of]
+    requests, grants = _idle_cards(host, uses, cards, pod, counted, config)
+    roles, named = pod.device_roles(), {(each.container, each.resource) for each in assigned}
+    by_alias = [
+        request
+        for place, container, _ in pod.members()
+        for vendor in config.rows.values()
+        for name, request in dialect.alias_requests(
+            place, container, roles[container.name], vendor, config
+        )
+        if (container.name, name) in named
+    ]
+    host.book(beside := dict(uses), grants, OWN_HOLDER)
+    return [*requests, *by_alias], [*grants, *_placed(host, beside, by_alias)]
+
+
+def _idle_cards(
     host: Host, uses: Uses, cards: Cards, pod: Pod, assigned: Sequence[Assignment], config: Config
 ) -> Plan:
     """Choose the cards of the kubelet's ids that are idle, and others in place of the rest."""
@@ -192,6 +212,6 @@ def _with_partitions(host: Host, of_cards: Sequence[Grant]) -> list[Grant]:
 def by_pod(assigned: Sequence[Assignment], config: Config) -> Mapping[str, list[Assignment]]:
     """Group by pod the assignments of the resources that gpuyard serves."""
     found: dict[str, list[Assignment]] = {}
-    for each in (each for each in assigned if each.resource in config.vendor_of):
+    for each in (each for each in assigned if aliases.vendor_of(each.resource, config.rows)):
         found.setdefault(each.pod_uid, []).append(each)
     return found

@@ -11,13 +11,13 @@ from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.errors import GpuyardError, quote
 from gpuyard.model.requests import Request
 from gpuyard.placement.allocator import place
-from gpuyard.placement.host import Host, Use, Uses
+from gpuyard.placement.host import Host, Slot, Use, Uses
 from gpuyard.placement.refusal import Refusal
 
 _TAKEN = Use(booked_whole=True, holders=("another pod",))
 
 
-def _most_partitions(card: Device) -> int:
+def most_partitions(card: Device) -> int:
     profiles = card.layout.profiles if card.layout and card.layout.is_handed_over else ()
     return max([len(card.partitions), *(len(each.starts) for each in profiles)])
 
@@ -37,7 +37,7 @@ class Cards:
         self.by_slot_id: dict[str, Device] = {}
         for card in (card for card in inventory.devices if card.vendor in VENDORS):
             pattern = VENDORS[card.vendor].resources.slot_id
-            count = split_count if split_count == 1 else max(split_count, _most_partitions(card))
+            count = split_count if split_count == 1 else max(split_count, most_partitions(card))
             for slot in range(count):
                 name = pattern.format(
                     id=card.id, pci_address=card.pci_address or card.id, slot=slot
@@ -54,6 +54,15 @@ class Cards:
             stems = {each, re.sub(r"(-|#|::)\d+$", "", each)}
             found += [c.id for c in self.inventory.devices if stems & {c.id, c.pci_address}]
         return list(dict.fromkeys(found))
+
+    def given_by_another(self, ids: Collection[str], nodes: Collection[str]) -> list[Slot]:
+        """List the devices that another plugin gave: partitions if it named any, or else cards.
+
+        NVIDIA's names an instance by its id. Only the device nodes tell which of AMD's are meant.
+        """
+        stems = {each.partition("::")[0] for each in ids}
+        parts = [x for x in self._slots if x.device.id in stems or x.device.render_node in nodes]
+        return parts or [self.host.by_id[card_id] for card_id in self.named_by(ids)]
 
     def uses(self, by_device: Uses) -> dict[str, Use]:
         """Return each card's use. A card is in use if any partition of it is."""

@@ -119,6 +119,7 @@ class Claims:
         with self._pods.booking:
             with self._ctx.ledger.transaction() as ledger:
                 if (entry := ledger.entries.get(uid)) and entry.holder.pods:
+                    self._pods.usage.track([entry])
                     ledger.delete(uid)
             self._pods.sweep()
 

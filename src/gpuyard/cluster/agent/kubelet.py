@@ -28,6 +28,8 @@ class Assignment(Struct, frozen=True):
     ids: frozenset[str]
     # What our Allocate answered. None if another plugin did.
     cdi_name: str | None
+    # The device nodes that another plugin answered.
+    nodes: frozenset[str] = frozenset()
 
 
 def assignments(folders: Folders) -> list[Assignment] | None:
@@ -44,8 +46,9 @@ def _assignment(entry: checkpoint.Entry) -> Assignment:
     answer = wire.kind_of("Allocation").FromString(entry.alloc_resp or b"")
     own = (each.name for each in answer.cdi_devices if each.name.startswith(f"{CDI_KIND}="))
     ids = frozenset(each for ids in entry.ids_by_numa_node.values() for each in ids)
+    nodes = frozenset(each.host_path for each in answer.nodes)
     return Assignment(
-        entry.pod_uid, entry.container_name, entry.resource_name, ids, next(own, None)
+        entry.pod_uid, entry.container_name, entry.resource_name, ids, next(own, None), nodes
     )
 
 

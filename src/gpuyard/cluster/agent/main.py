@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api, Follower
-from gpuyard.cluster.agent import metrics, slices
+from gpuyard.cluster.agent import departure, metrics, slices
 from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.bookings import LIFELINE
 from gpuyard.cluster.agent.kubelet import Folders
@@ -43,7 +43,7 @@ class _Loop:
         patience_seconds = self._config.unregistered_seconds if path == "/healthz" else 0
         for plugin in plugins:
             if (lost_at := plugin.lost_at) is not None and now >= lost_at + patience_seconds:
-                return f"{plugin.vendor.resources.count} is not registered with the kubelet"
+                return f"{plugin.resource} is not registered with the kubelet"
         driver, mismatched_at = (
             (self.agent.driver, self.agent.hardware.mismatched_at) if self.agent else (None, None)
         )
@@ -117,6 +117,7 @@ def run(
     folders: Folders,
     health: str | None,
     endpoint: Endpoint | None,
+    daemon_set: str | None,
 ) -> None:
     if folders.host_root and not (settings.sysroot or settings.simulate):
         settings = replace(settings, sysroot=folders.host_root)
@@ -170,3 +171,12 @@ def run(
         in_background(api.follow, slices.PATH, slices.selector(node), own, loop.stop)
     log.info("serving node %s in %s mode", node, config.mode)
     loop.run(agent, ctx.folder.ledger_file)
+
+    def leave() -> None:
+        if daemon_set and departure.is_leaving(api, daemon_set, node):
+            log.info("leaving node %s for good", node)
+            loop.attempt("use the ledger", agent.reconcile)
+            loop.attempt("clear the node", agent.unpublish)
+            departure.remove_files(ctx, folders)
+
+    loop.attempt("leave", leave)

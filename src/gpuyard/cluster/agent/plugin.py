@@ -1,4 +1,4 @@
-"""One vendor's device plugin: its socket, its registration, and its list of ids."""
+"""The device plugin of one resource: its socket, its registration, and its list of ids."""
 
 import os
 import socket
@@ -28,22 +28,21 @@ _SETTLE_SECONDS = 0.3
 
 class Handler(Protocol):
     def prefer(
-        self, vendor: str, available: set[str], must_include: list[str], size: int
+        self, resource: str, available: set[str], must_include: list[str], size: int
     ) -> list[str]: ...
 
-    def allocate(self, vendor: str, ids: list[str]) -> str:
+    def allocate(self, resource: str, ids: list[str]) -> str:
         """Return the name of a CDI device that does not exist yet."""
 
-    def pre_start(self, vendor: str, ids: list[str]) -> None: ...
+    def pre_start(self, resource: str, ids: list[str]) -> None: ...
 
     def wake(self) -> None: ...
 
 
 class Plugin:
-    def __init__(self, vendor: Vendor, folder: str, handler: Handler) -> None:
-        self.vendor, self._handler = vendor, handler
-        self._path = f"{folder}/gpuyard-{vendor.name}.sock"
-        self._kubelet_path = f"{folder}/kubelet.sock"
+    def __init__(self, vendor: Vendor, resource: str, path: str, handler: Handler) -> None:
+        self.vendor, self.resource, self._path, self._handler = vendor, resource, path, handler
+        self._kubelet_path = f"{os.path.dirname(path)}/kubelet.sock"
         self._changed = threading.Condition()
         self.offers: Sequence[Offer] = ()
         self._streams = 0
@@ -78,7 +77,7 @@ class Plugin:
             self._mark(self.lost_at or time.monotonic())
             try:
                 self._register()
-                log.info("registered %s with the kubelet", self.vendor.resources.count)
+                log.info("registered %s with the kubelet", self.resource)
                 self._mark(None)
                 problem = ""
             except (OSError, RuntimeError, grpc.RpcError) as error:
@@ -112,7 +111,7 @@ class Plugin:
             "Register",
             version="v1beta1",
             endpoint=os.path.basename(self._path),
-            resource_name=self.vendor.resources.count,
+            resource_name=self.resource,
             options=_OPTIONS,
         )
         method = "/v1beta1.Registration/Register"
@@ -158,17 +157,17 @@ class Plugin:
 
     def _prefer(self, request: Message) -> Message:
         answers = [
-            self._handler.prefer(self.vendor.name, set(x.available), list(x.must_include), x.size)
+            self._handler.prefer(self.resource, set(x.available), list(x.must_include), x.size)
             for x in request.containers
         ]
         return message("IdLists", containers=[{"ids": ids} for ids in answers])
 
     def _allocate(self, request: Message) -> Message:
-        names = [self._handler.allocate(self.vendor.name, list(x.ids)) for x in request.containers]
+        names = [self._handler.allocate(self.resource, list(x.ids)) for x in request.containers]
         return message("Allocations", containers=[{"cdi_devices": [{"name": x}]} for x in names])
 
     def _pre_start(self, request: Message) -> Message:
-        self._handler.pre_start(self.vendor.name, list(request.ids))
+        self._handler.pre_start(self.resource, list(request.ids))
         return message("Empty")
 
 

@@ -29,6 +29,19 @@ class ClusterView:
         with self._lock:
             return [node for node in self._state.nodes.values() if node.admits(pod)]
 
+    def nodes(self) -> list[NodeState]:
+        with self._lock:
+            return list(self._state.nodes.values())
+
+    def node(self, name: str) -> NodeState | None:
+        node = self._state.nodes.get(name)
+        return node if node and node.uid else None
+
+    def vendors(self) -> set[str]:
+        """Return the vendors whose devices any agent has offered."""
+        with self._lock:
+            return {slot.device.vendor for slot in self._state.fleet.kinds if slot}
+
     def counts_cards(self, pod: Pod, vendor: str) -> bool:
         """Whether every node with the vendor's devices that the pod could use has an agent."""
         resource = self._state.config.rows[vendor].resources.count

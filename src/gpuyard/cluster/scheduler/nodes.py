@@ -55,6 +55,8 @@ class NodeState(Struct, kw_only=True):
     host: Host | None = None
     problem: str = NO_AGENT
     has_hami: bool = False
+    # The memory of the cards that HAMi has registered.
+    hami_bytes: int = 0
     is_whole: bool = False
     has_nics: bool = False
     # By vendor, the slots of its healthy cards.

@@ -24,10 +24,12 @@ from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish, wish_of
-from gpuyard.cluster.scheduler import metrics, webhook
+from gpuyard.cluster.scheduler import hiding, metrics
 from gpuyard.cluster.scheduler.controller import STEP_SECONDS, Controller
 from gpuyard.cluster.scheduler.extender import BindArgs, Extender, FilterArgs, PreemptArgs
 from gpuyard.cluster.scheduler.nodes import needs_of
+from gpuyard.cluster.scheduler.patches import Review
+from gpuyard.cluster.scheduler.webhook import Webhook
 from gpuyard.cluster.service import in_background, log
 from gpuyard.metrics.endpoint import Endpoint
 from gpuyard.model.errors import ClusterError, InvalidField, InvalidInput, quote
@@ -196,19 +198,21 @@ def extender_app(extender: Extender) -> Starlette:
         route("/prioritize", FilterArgs, extender.prioritize),
         route("/bind", BindArgs, extender.bind),
         route("/preempt", PreemptArgs, extender.preempt),
-        _mutate(extender),
+        *_admission(extender),
     ]
     return Starlette(routes=[*routes, *_probes(extender)], max_body_size=_MOST_EXTENDER_BYTES)
 
 
-def _mutate(extender: Extender) -> Route:
-    return route(
-        "/mutate", webhook.Review, lambda x: webhook.review(x, extender.config, extender.view)
-    )
+def _admission(extender: Extender) -> list[Route]:
+    config, view = extender.config, extender.view
+    return [
+        route("/mutate", Review, Webhook(config, view).review),
+        route("/hide", Review, lambda given: hiding.review(given, config, view)),
+    ]
 
 
 def webhook_app(extender: Extender) -> Starlette:
-    routes = [_mutate(extender), *_probes(extender)]
+    routes = [*_admission(extender), *_probes(extender)]
     return Starlette(routes=routes, max_body_size=_MOST_REVIEW_BYTES)
 
 

@@ -148,6 +148,8 @@ class State:
         node, given = self._node(found.metadata.name), found.metadata.annotations
         node.uid = found.metadata.uid
         node.has_hami = any(key.endswith("-register") for key in given if "hami.io/" in key)
+        if node.has_hami and DEVICES not in given:
+            node.hami_bytes = sum(x.memory_bytes or 0 for x in hami.registered_cards(given))
         self._read_terms(node, found)
         cpu, memory = (node.allocatable.get(name, 0) for name in ("cpu", "memory"))
         devices_hash = hash(tuple(map(given.get, (DEVICES, hami.CORDON, hami.AMD_REGISTER))))

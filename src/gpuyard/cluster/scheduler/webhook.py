@@ -4,21 +4,35 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct, field
 
 from gpuyard.backends.kubernetes.annotations import GRANT
-from gpuyard.clients.kube.objects import Pod, quantity
-from gpuyard.cluster import dialect, hami
+from gpuyard.backends.kubernetes.naming import QUEUE_LABEL
+from gpuyard.clients.kube.objects import Container, Pod, quantity
+from gpuyard.cluster import aliases, dialect, hami
+from gpuyard.cluster.autoscaling import milli_of, milli_resource
 from gpuyard.cluster.config import Config
+from gpuyard.cluster.scheduler import quotas
 from gpuyard.cluster.scheduler.admission import ClusterView
-from gpuyard.cluster.scheduler.quotas import least_charge
+from gpuyard.cluster.scheduler.handover import HAMI_SCHEDULER, Handover, has_vendors
+from gpuyard.cluster.scheduler.membership import gang_of
+from gpuyard.cluster.scheduler.patches import (
+    Asked,
+    Patch,
+    Review,
+    Verdict,
+    answer,
+    appending,
+    removing,
+    requiring,
+    setting,
+)
+from gpuyard.cluster.scheduler.shared_memory import shared_memory
+from gpuyard.cluster.scheduler.ungranted import whole_requests
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.errors import GpuyardError, InvalidField
 from gpuyard.model.requests import Request
 
-Patch = dict[str, object]
-IGNORE_LABEL = "hami.io/webhook"
-_TAKEN_OVER = ("", "default-scheduler", "hami-scheduler")
+_TAKEN_OVER = ("", "default-scheduler", HAMI_SCHEDULER)
 _HAMIS_OWN = (
     "hami.io/",
     "nvidia.com/vgpu-mode",
@@ -28,139 +42,147 @@ _HAMIS_OWN = (
         for word in ("use", "nouse")
     ),
 )
-_MOST_WARNINGS = 16
-_SHM_PATH, _SHM_VOLUME = "/dev/shm", "gpuyard-shm"
 
 
-class _Asked(Struct):
-    uid: str
-    operation: str = "CREATE"
-    namespace: str = ""
-    object: Raw = Raw(b"null")
-
-
-class _Named(Struct, rename="camel"):
-    name: str = ""
-    mount_path: str = ""
-
-
-class _Mounting(Struct, rename="camel"):
-    volume_mounts: list[_Named] | None = None
-
-
-class _Storage(Struct, rename="camel"):
-    """The fields of a pod's spec that decide its /dev/shm."""
-
-    containers: list[_Mounting] = []
-    init_containers: list[_Mounting] = []
-    volumes: list[_Named] | None = None
-    host_ipc: bool = field(default=False, name="hostIPC")
-
-
-class _StoredPod(Struct):
-    spec: _Storage = field(default_factory=_Storage)
-
-
-class Review(Struct):
-    request: _Asked
-
-
-def review(given: Review, config: Config, cluster: ClusterView) -> dict[str, Any]:
-    response: dict[str, object] = {"uid": given.request.uid, "allowed": True}
-    try:
-        if given.request.operation == "CREATE":
-            pod = msgspec.json.decode(given.request.object, type=Pod)
-            pod.metadata.namespace = given.request.namespace or pod.metadata.namespace
-            storage = msgspec.json.decode(given.request.object, type=_StoredPod).spec
-            patches, warnings = _admit(pod, storage, config, cluster)
-            response["warnings"] = [f"gpuyard: {each}" for each in warnings[:_MOST_WARNINGS]]
-            if patches:
-                response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patches)}
-    except (GpuyardError, msgspec.DecodeError) as error:
-        code = 403 if type(error) is GpuyardError else 400
-        response |= {
-            "allowed": False,
-            "status": {"code": code, "message": str(error).replace("\n", ". ")},
+class Webhook:
+    def __init__(self, config: Config, cluster: ClusterView) -> None:
+        self._config, self._cluster = config, cluster
+        self._handover = Handover(config, cluster)
+        self._own_resources = {
+            name
+            for row in config.rows.values()
+            for name in (milli_resource(row), config.cards_resource(row.name))
         }
-    return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
 
+    def review(self, given: Review) -> dict[str, Any]:
+        return answer(given, lambda x: self._admit(x) if x.operation == "CREATE" else ([], []))
 
-def _admit(
-    pod: Pod, storage: _Storage, config: Config, cluster: ClusterView
-) -> tuple[list[Patch], list[str]]:
-    if pod.metadata.labels.get(IGNORE_LABEL) == "ignore":
-        return [], []
-    copied = [key for key in (GRANT, *hami.PLACED) if key in pod.metadata.annotations]
-    patches: list[Patch] = [
-        {"op": "remove", "path": f"/metadata/annotations/{_escaped(key)}"} for key in copied
-    ]
-    warnings = [f"{key} was removed, since only the scheduler writes it" for key in copied]
-    wish = dialect.wish_of(pod, config)
-    if not wish.requests:
-        return patches, warnings
-    has_share = any(each.needs_hardware or not each.whole for each in wish.requests)
-    if pod.spec.scheduler_name not in (*_TAKEN_OVER, config.scheduler_name):
-        if has_share:
-            warnings.append("another scheduler grants no share: it gives whole cards, or none")
-        return patches, warnings
-    if pod.spec.node_name and has_share:
-        remedy = "Use a nodeSelector on kubernetes.io/hostname."
-        raise InvalidField("spec.nodeName", "skips the scheduler, which grants shares", remedy)
-    if over := cluster.excess(pod, least_charge(wish.requests)):
-        raise GpuyardError(over)
-    if not pod.spec.node_name:
-        patches.append({"op": "add", "path": "/spec/schedulerName", "value": config.scheduler_name})
-    patches += [*_filled_in(pod, wish.requests, config), *_shared_memory(storage)]
-    return patches, [*warnings, *_warnings(pod, config, copied)]
+    def _admit(self, asked: Asked) -> Verdict:
+        pod, config = asked.pod(), self._config
+        copied = [key for key in (GRANT, *hami.PLACED) if key in pod.metadata.annotations]
+        patches = [removing("/metadata/annotations", key) for key in copied]
+        warnings = [f"{key} was removed, since only the scheduler writes it" for key in copied]
+        requests = dialect.wish_of(pod, config).requests
+        is_ours = pod.spec.scheduler_name in (*_TAKEN_OVER, config.scheduler_name)
+        is_in_gang = is_ours and gang_of(pod) is not None
+        to_us = setting("/spec/schedulerName", config.scheduler_name)
+        if not requests:
+            return patches + [to_us] * (is_in_gang and not pod.spec.node_name), warnings
+        if (passed_on := self._handover.patches(asked, pod, requests)) is not None:
+            return [*patches, *passed_on], warnings
 
+        has_quota = self._cluster.has_quota(pod)
+        if node_name := pod.spec.node_name:
+            if is_ours and _names_a_share(pod, requests, config):
+                remedy = "Use a nodeSelector on kubernetes.io/hostname."
+                problem = "skips the scheduler, which grants shares"
+                raise InvalidField("spec.nodeName", problem, remedy)
+            is_ours = has_quota
+        if is_ours:
+            patches.append(to_us)
+        elif _names_a_share(pod, requests, config):
+            warnings.append("another scheduler grants no share, so it gets whole cards")
+        charged = requests if is_ours else whole_requests(pod, config)
+        if over := self._cluster.excess(pod, quotas.least_charge(charged)):
+            raise GpuyardError(over)
+        if node_name and is_ours:
+            that_node = {"key": "metadata.name", "operator": "In", "values": [node_name]}
+            patches += [
+                removing("/spec", "nodeName"),
+                requiring(asked, "matchFields", dict(that_node)),
+            ]
+            warnings.append("spec.nodeName became a node affinity, so that the GPU quota can hold")
+        elif has_quota and not is_ours:
+            patches += _gated(pod)
+        for place, container, _ in pod.members():
+            own = [each for each in charged if each.container == container.name]
+            patches += self._filled_in(pod, place, container, own, is_ours=is_ours)
+        patches += self._without_runtime_class(asked, pod, requests)
+        if (is_ours or node_name) and not dialect.is_ignored(pod):
+            patches += shared_memory(asked)
+        return patches, [*warnings, *_warnings(pod, config, copied)]
 
-def _escaped(key: str) -> str:
-    return key.replace("~", "~0").replace("/", "~1")
+    def _filled_in(
+        self, pod: Pod, place: str, container: Container, own: Sequence[Request], *, is_ours: bool
+    ) -> Iterator[Patch]:
+        """Yield the patches of one container's resources.
 
-
-def _shared_memory(spec: _Storage) -> Iterator[Patch]:
-    """Replace the runtime's /dev/shm of 64 MiB, in which NCCL and DataLoaders fail.
-
-    Every container gets the volume, since they all shared the one that it replaces.
-    """
-    groups = {"containers": spec.containers, "initContainers": spec.init_containers}
-    mounts = {
-        f"/spec/{group}/{at}/volumeMounts": container.volume_mounts or []
-        for group, containers in groups.items()
-        for at, container in enumerate(containers)
-    }
-    paths = {mount.mount_path.rstrip("/") for each in mounts.values() for mount in each}
-    is_name_taken = any(volume.name == _SHM_VOLUME for volume in spec.volumes or ())
-    if spec.host_ipc or paths & {_SHM_PATH, "/dev"} or is_name_taken:
-        return
-    volume = {"name": _SHM_VOLUME, "emptyDir": {"medium": "Memory"}}
-    yield _appending("/spec/volumes", volume, is_first=not spec.volumes)
-    for path, given in mounts.items():
-        yield _appending(path, {"name": _SHM_VOLUME, "mountPath": _SHM_PATH}, is_first=not given)
-
-
-def _appending(path: str, item: object, *, is_first: bool) -> Patch:
-    if is_first:
-        return {"op": "add", "path": path, "value": [item]}
-    return {"op": "add", "path": f"{path}/-", "value": item}
-
-
-def _filled_in(pod: Pod, requests: Sequence[Request], config: Config) -> Iterator[Patch]:
-    """Yield patches for the count, which makes the kubelet call the agent, and memory in MiB."""
-    for place, container, _ in pod.members():
-        given = container.resources
-        changed = {}
-        for request in (each for each in requests if each.container == container.name):
-            names = config.rows[request.vendor or ""].resources
-            if names.count not in given.limits:
-                changed[names.count] = str(request.count)
+        The count makes the kubelet call the agent, and the kubelet adds up memory and compute.
+        """
+        given, changed = container.resources, {}
+        for vendor in (self._config.rows[name or ""] for name in {x.vendor for x in own}):
+            names, requests = vendor.resources, [x for x in own if x.vendor == vendor.name]
+            is_counted = not any(
+                aliases.is_alias(name, vendor) and quantity(n) for name, n in given.limits.items()
+            )
+            if is_counted and names.count not in given.limits:
+                changed[names.count] = requests[0].count or 1
             size = int(quantity(given.limits.get(names.memory, 0)) or 0)
             if (size_mib := dialect.as_mib(size)) <= dialect.MOST_MIB < size:
-                changed[names.memory] = str(size_mib)
+                changed[names.memory] = size_mib
+            if (quantity(given.limits.get(names.compute, 0)) or 0) > 100:
+                changed[names.compute] = 100
+            if is_ours:
+                if (milli := milli_of(requests)) and self._tells_autoscaler(pod, requests):
+                    changed[milli_resource(vendor)] = milli
+            elif (
+                is_counted
+                and not pod.spec.node_name
+                and self._cluster.counts_cards(pod, vendor.name)
+            ):
+                changed[self._config.cards_resource(vendor.name)] = requests[0].count or 1
         path = "/" + place.replace(".", "/").replace("[", "/").rstrip("]")
         for kind, amounts in (("limits", given.limits), ("requests", given.requests)):
-            if changed:
-                yield {"op": "add", "path": f"{path}/resources/{kind}", "value": amounts | changed}
+            kept = {name: x for name, x in amounts.items() if name not in self._own_resources}
+            if (wanted := kept | {name: str(n) for name, n in changed.items()}) != amounts:
+                yield setting(f"{path}/resources/{kind}", wanted)
+
+    def _tells_autoscaler(self, pod: Pod, requests: Sequence[Request]) -> bool:
+        """Whether the pod may have a resource of ours.
+
+        A node group with no node has no template that lists it, and Kueue has no quota for it.
+        """
+        if not self._config.autoscaler.milli_requests or QUEUE_LABEL in pod.metadata.labels:
+            return False
+        return any(has_vendors(x, requests) and x.admits(pod) for x in self._cluster.nodes())
+
+    def _without_runtime_class(
+        self, asked: Asked, pod: Pod, requests: Sequence[Request]
+    ) -> Iterator[Patch]:
+        """Drop the vendor's RuntimeClass, whose handler a node with an agent need not have."""
+        name = msgspec.json.decode(asked.object, type=_WithRuntime).spec.runtime_class_name
+        for vendor in {each.vendor or "" for each in requests} if name else ():
+            is_vendors = self._config.rows[vendor].has_runtime(name) and not pod.spec.overhead
+            if is_vendors and (pod.spec.node_name or self._cluster.counts_cards(pod, vendor)):
+                yield removing("/spec", "runtimeClassName")
+
+
+class _Runtime(msgspec.Struct, rename="camel"):
+    runtime_class_name: str | None = None
+
+
+class _WithRuntime(msgspec.Struct):
+    spec: _Runtime
+
+
+def _names_a_share(pod: Pod, requests: Sequence[Request], config: Config) -> bool:
+    """Whether it asks for what only the extender grants. The agent serves an alias by itself."""
+    rows = config.rows.values()
+    counted = {
+        (container.name, vendor.name)
+        for place, container, _ in pod.members()
+        for vendor in rows
+        if dialect.amounts_of(place, container, vendor, config)
+    }
+    return any(
+        (x.needs_hardware or not x.whole) and (x.container, x.vendor) in counted for x in requests
+    )
+
+
+def _gated(pod: Pod) -> Iterator[Patch]:
+    gates = [gate.name for gate in pod.spec.scheduling_gates]
+    if quotas.GATE not in gates:
+        yield appending("/spec/schedulingGates", {"name": quotas.GATE}, is_first=not gates)
 
 
 def _warnings(pod: Pod, config: Config, removed: Sequence[str]) -> Iterator[str]:

@@ -105,7 +105,9 @@ def _with_partitions(
     first_index: int,
     selectors: Mapping[int, str],
 ) -> Device:
-    partitions = []
+    partitions, folder = [], drm.find_folder(probe.root, group[0])
+    memory_mode = read_text(f"{folder}/current_memory_partition")
+    modes = f" ({card.partition_mode}_{memory_mode.lower()})" if memory_mode else ""
     for node in group:
         slot = node.get("location_id") & 7
         partition = _as_node(
@@ -114,7 +116,7 @@ def _with_partitions(
                 card,
                 id=f"{card.id}-p{slot}",
                 index=first_index + slot,
-                name=f"{card.name} partition {slot}",
+                name=f"{card.name} partition {slot}{modes}",
                 memory_bytes=node.memory_bytes(),
                 compute_units=node.compute_units,
                 profile=card.partition_mode,

@@ -1,6 +1,6 @@
 """AMD."""
 
-from gpuyard.hardware.vendors.rows import Injection, Limiter, Resources, Vendor
+from gpuyard.hardware.vendors.rows import Injection, Limiter, Profiles, Resources, Vendor
 
 ROW = Vendor(
     name="amd",
@@ -25,6 +25,13 @@ ROW = Vendor(
         runtime_class="amd",
         model_label="amd.com/gpu.product-name",
         dra_driver="gpu.amd.com",
+        profiles=Profiles(
+            resource_prefix="amd.com/",
+            pattern=r"[a-z]px_nps\d",
+            in_name="({})",
+            uncut="spx_nps1",
+            uncut_architectures="gfx9[45].",
+        ),
     ),
     injection=Injection(
         cdi_kind="amd.com/gpu",

@@ -6,6 +6,7 @@ from gpuyard.hardware.vendors.rows import (
     Library,
     Limiter,
     Paravirtual,
+    Profiles,
     Resources,
     Vendor,
 )
@@ -71,6 +72,10 @@ ROW = Vendor(
         model_label="nvidia.com/gpu.product",
         dra_driver="gpu.nvidia.com",
         partition_prefix="nvidia.com/mig-",
+        profiles=Profiles(
+            resource_prefix="nvidia.com/mig-", pattern=r"\d+g\.\d+gb[a-z.+-]*", in_name="MIG {}"
+        ),
+        replica="nvidia.com/gpu.shared",
     ),
     injection=Injection(
         cdi_kind="nvidia.com/gpu",

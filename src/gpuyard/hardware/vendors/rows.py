@@ -1,5 +1,6 @@
 """What a vendor's row can say."""
 
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -104,6 +105,18 @@ class Limiter(Struct, frozen=True):
     tunable: str | None = None
 
 
+class Profiles(Struct, frozen=True, kw_only=True):
+    """How a vendor's plugin offers each kind of partition as a resource of its own."""
+
+    resource_prefix: str
+    pattern: str
+    # How the name of a device of that profile ends.
+    in_name: str
+    # The profile of a card that could be partitioned and is not, and a pattern of such cards.
+    uncut: str = ""
+    uncut_architectures: str = ""
+
+
 class Resources(Struct, frozen=True, kw_only=True):
     """What pods call a vendor's devices on Kubernetes, by its own plugin and by HAMi."""
 
@@ -124,6 +137,9 @@ class Resources(Struct, frozen=True, kw_only=True):
     model_label: str | None = None
     dra_driver: str | None = None
     partition_prefix: str | None = None
+    profiles: Profiles | None = None
+    # One of the equal parts into which its plugin divides a card.
+    replica: str | None = None
 
     @classmethod
     def after(cls, count: str, **others: Any) -> "Resources":
@@ -191,4 +207,7 @@ class Vendor(Struct, frozen=True, kw_only=True):
         names = self.resources
         bases = filter(None, (names.count, *names.other_counts, self.injection.cdi_kind))
         starts = *(f"{base}." for base in bases), *filter(None, [names.partition_prefix])
-        return name in names.names() or f"{name}.".startswith(starts)
+        is_profile = names.profiles and re.fullmatch(
+            re.escape(names.profiles.resource_prefix) + names.profiles.pattern, name
+        )
+        return name in names.names() or f"{name}.".startswith(starts) or bool(is_profile)
