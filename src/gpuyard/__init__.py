@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     )
     from gpuyard.model.parts import Check, File, Mount, Port
     from gpuyard.model.requests import Gpus, Grant
-    from gpuyard.model.statuses import ContainerStatus, Status
+    from gpuyard.model.statuses import ContainerStatus, Status, TaskCounts
     from gpuyard.model.workloads import Workload
     from gpuyard.yard.api import Yard
     from gpuyard.yard.job import Job
@@ -54,6 +54,7 @@ __all__ = [
     "Port",
     "StateError",
     "Status",
+    "TaskCounts",
     "WaitTimeout",
     "Workload",
     "Yard",

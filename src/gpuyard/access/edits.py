@@ -21,6 +21,8 @@ RESERVED_VARIABLES = frozenset(
         "GPUYARD_MEMORY_BYTES",
         "GPUYARD_WORKLOAD_ID",
         "GPUYARD_ATTEMPT",
+        "GPUYARD_TASK_ID",
+        "GPUYARD_TASK",
         "GPUYARD_CU_MASKS",
     }.union(*map(selectors.selector_names, VENDORS.values()))
 )

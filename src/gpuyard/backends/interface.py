@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from msgspec import Struct
@@ -9,17 +10,17 @@ from msgspec import Struct
 from gpuyard.access.shares import Share
 from gpuyard.executors.interface import Streams
 from gpuyard.model.containers import ImageChoice, Progress
-from gpuyard.model.errors import InvalidInput
+from gpuyard.model.errors import GpuyardError, InvalidInput
 from gpuyard.model.names import SELF
 from gpuyard.model.requests import Grant
-from gpuyard.model.statuses import Observation, Status
+from gpuyard.model.statuses import Observation, State, Status
 from gpuyard.model.workloads import Workload
 
 if TYPE_CHECKING:
     from gpuyard.executors.commands import Command, Completed, LogQuery
 
 # What `apply` does to a live workload of the same name.
-Change = Literal["create", "replace", "none"]
+Change = Literal["create", "replace", "update", "none"]
 
 
 class ClusterPlacement(Struct, frozen=True):
@@ -45,6 +46,14 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     placement: ClusterPlacement = ClusterPlacement()
 
 
+class Place(Struct, frozen=True):
+    """A waiter's place in the queue, and its expected start in seconds since the epoch."""
+
+    position: int | None
+    starts_at: float | None
+    is_firm: bool
+
+
 class Report:
     """Hears what a submitter may want to know of a start. This one says nothing."""
 
@@ -65,7 +74,7 @@ class Report:
         """Called once nothing is left that could refuse the new workload beforehand."""
         self.note(f"{name} has changed, and is replaced")
 
-    def waiting(self, name: str, request: str, why: str) -> None: ...
+    def waiting(self, name: str, request: str, why: str, place: Place | None = None) -> None: ...
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -93,6 +102,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     state: str
     message: str
     reasons: dict[str, str]
+    queue_position: int | None = None
+    starts_at: datetime | None = None
+    start_is_firm: bool = False
+    # Of an array: how many tasks it has. The rest of the plan is of any one of them.
+    tasks: int | None = None
     grants: tuple[Grant, ...]
     change: Change
     # In an engine: its address, and the body of each create request, by the container's name there.
@@ -140,6 +154,35 @@ class WorkloadHandle(ABC):
 
     @abstractmethod
     def remove(self, *, force: bool, grace_seconds: float | None) -> None: ...
+
+    # A backend may lack the abilities below.
+
+    def is_array(self) -> bool:
+        return self.status().tasks is not None
+
+    def stop_because(self, reason: str, grace_seconds: float | None, *, by: str = "") -> None:
+        """Stop it, and say in its status why, and who asked if that was not its owner."""
+        self._lacks("a reason")
+
+    def hold(self, reason: str, *, by: str = "") -> None:
+        self._lacks("hold")
+
+    def release(self) -> None:
+        self._lacks("release")
+
+    def update(self, priority: int | None, time_limit: str | None) -> None:
+        self._lacks("update")
+
+    def rerun(self, *, only_failed: bool) -> int:
+        """Queue it again, and return how many jobs or tasks will run."""
+        self._lacks("rerun")
+
+    def tasks(self, states: Sequence[State] | None, limit: int | None) -> list[Status]:
+        """Return the statuses of an array's tasks that have begun, or of those in `states`."""
+        self._lacks("listing tasks")
+
+    def _lacks(self, what: str) -> NoReturn:
+        raise GpuyardError(f"{what} is only for workloads of this host, and {self.name} is not one")
 
 
 class Unmanaged(WorkloadHandle):

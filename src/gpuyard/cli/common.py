@@ -128,13 +128,6 @@ def print_json(value: object, *, one_line: bool = False) -> None:
     sys.stdout.buffer.flush()
 
 
-def exit_status_of(job: "Job", timeout_seconds: float | None) -> int:
-    exit_code = job.wait(timeout_seconds)
-    if exit_code is None:
-        raise GpuyardError(f"{job.name} has no exit status: {job.status().message}")
-    return exit_code
-
-
 def die_by_signal(number: int) -> NoReturn:
     """End this process by a signal.
 

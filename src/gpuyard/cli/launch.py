@@ -2,19 +2,19 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
 
-from gpuyard.backends.interface import ClusterPlacement, Report, RunOptions, Submission
+from gpuyard.backends.interface import ClusterPlacement, Place, Report, RunOptions, Submission
 from gpuyard.cli.common import (
     Command,
     Options,
     complete_devices,
     die_by_signal,
-    exit_status_of,
     kept_option,
     place_options,
     print_json,
@@ -27,7 +27,7 @@ from gpuyard.model.containers import PULL_POLICIES, Progress
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.requests import ISOLATION_CHOICES
-from gpuyard.model.workloads import KUBERNETES
+from gpuyard.model.workloads import KUBERNETES, Workload
 from gpuyard.placement.resolve import POLICIES
 from gpuyard.yard import submit
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from gpuyard.inputs.nodes import Node
     from gpuyard.inputs.workload_file import Reading
 
+AfterStart = Callable[[Submission], int]
 # A sweep prints one for each job, and a full host has a reason for each card.
 _LONGEST_REASON = 160
 # The fields of a plan that hold what the user wrote, and so may hold secrets.
@@ -142,7 +143,23 @@ class _Suggestions(click.Choice[str]):
 @click.option("--bind-memory", is_flag=True, help="Take RAM only from those NUMA nodes.")
 @click.option("--name", metavar="NAME", help="A name for ps, logs and stop.")
 @click.option("--priority", type=int, default=0, metavar="N", help="Higher goes first. Default 0.")
-@click.option("--time-limit", metavar="30m|2h|7d", help="Stop it this long after it starts.")
+@click.option("--time-limit", metavar="30m|2h|none", help="Stop it this long after it starts.")
+@click.option("--preemptible", is_flag=True, help="Use spare cards, give way, and run again.")
+@click.option(
+    "--warn-signal", metavar="USR1[@SECONDS]", help="Sent before a time limit or preemption."
+)
+@click.option("--cpus", metavar="N", help="Book this many CPUs. A container is limited to them.")
+@click.option(
+    "-m", "--memory", "memory_limit", metavar="SIZE", help="Book this much RAM, and no more."
+)
+@click.option("--array", metavar="0-199[:STEP][%N]", help="A task for each id, N of them at once.")
+@click.option("--each", type=click.Path(), metavar="FILE", help="A task for each line; - is stdin.")
+@click.option("--max-parallel", type=int, metavar="N", help="At most this many tasks at once.")
+@click.option("--max-failures", type=int, metavar="N", help="Start no more once N tasks failed.")
+@click.option("--retries", type=int, default=0, metavar="N", help="Try again after a failure.")
+@click.option("--after", multiple=True, metavar="NAME|KEY=VALUE", help="Once that has succeeded.")
+@click.option("--after-any", multiple=True, metavar="NAME|KEY=VALUE", help="Once that has ended.")
+@click.option("--on-end", metavar="COMMAND", help="Run this in a shell when it has ended.")
 @_start_options
 @click.option(
     "-l", "--label", multiple=True, metavar="KEY=VALUE", help="For ps, wait, stop and rm."
@@ -168,8 +185,6 @@ class _Suggestions(click.Choice[str]):
 @click.option("--tmpfs", multiple=True, metavar="PATH[:size=1g]", help="Mount memory.")
 @click.option("-p", "--publish", multiple=True, metavar="[IP:]HOST:PORT", help="Publish a port.")
 @click.option("--shm-size", metavar="SIZE", help="Of /dev/shm. With GPUs, large by default.")
-@click.option("--cpus", metavar="N", help="At most this many CPUs' time.")
-@click.option("-m", "--memory", "memory_limit", metavar="SIZE", help="At most this much RAM.")
 @click.option("-u", "--user", metavar="USER[:GROUP]", help="Run as this user.")
 @click.option("--group-add", multiple=True, metavar="GROUP", help="A further group.")
 @click.option("--read-only", is_flag=True, help="A read-only root, apart from /tmp.")
@@ -215,8 +230,8 @@ def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags
         how = replace(
             _run_options(options, flags, streams, no_wait), remove_when_ended=flags["remove"]
         )
-        submission = submit.plan(options.node_context(), workload, how)
-        return _print_plan(submission) if dry_run else _start(submission, detach)
+        submission, after_start = _planned(options, workload, how)
+        return _print_plan(submission) if dry_run else _start(submission, after_start)
 
 
 @click.command()
@@ -253,8 +268,45 @@ def apply(
         how = replace(
             _run_options(options, flags, Streams(detached=detach), no_wait), is_applied=True
         )
-        submission = submit.plan(options.node_context(), workload, how)
-    return _print_plan(submission) if dry_run else _start(submission, detach)
+        submission, after_start = _planned(options, workload, how)
+    return _print_plan(submission) if dry_run else _start(submission, after_start)
+
+
+def _planned(
+    options: Options, workload: Workload, how: RunOptions
+) -> tuple[Submission, AfterStart]:
+    """Return the submission, and what this command does once a detached workload is submitted."""
+    if how.streams.detached:
+        return submit.plan(options.node_context(), workload, how), _print_name
+    if not (field := workload.needs_detaching()):
+        return submit.plan(options.node_context(), workload, how), _wait_for_namesake
+    if how.streams.stdin or how.streams.tty:
+        raise InvalidField(field, "leaves no terminal or stdin to pass on", "Leave out -i and -t.")
+    is_array = field in ("array", "each", "tasks")
+
+    def follow(submission: Submission) -> int:
+        from gpuyard.cli import follow
+        from gpuyard.yard.job import Job
+
+        prints_log = not (is_array or how.streams.output or workload.output)
+        job = Job(submission.handle())
+        return follow.follow(job, prints_log=prints_log, removes=how.remove_when_ended)
+
+    detached = replace(how, streams=replace(how.streams, detached=True), remove_when_ended=False)
+    return submit.plan(options.node_context(), workload, detached), follow
+
+
+def _print_name(submission: Submission) -> int:
+    click.echo(submission.name)
+    return 0
+
+
+def _wait_for_namesake(submission: Submission) -> int:
+    """Wait for the workload that a foreground `apply` has found running."""
+    from gpuyard.cli.waiting import exit_status_of
+    from gpuyard.yard.job import Job
+
+    return exit_status_of(Job(submission.handle()), None)
 
 
 def _run_options(
@@ -326,26 +378,29 @@ class _Terminal(Report):
         self._progress = self._progress or PullProgress()
         self._progress(progress)
 
-    def waiting(self, name: str, request: str, why: str) -> None:
+    def waiting(self, name: str, request: str, why: str, place: Place | None = None) -> None:
         if len(why) > _LONGEST_REASON and "; " in why:
             why = f"{why.partition('; ')[0]}; `gpuyard get {name}` has the rest"
         say(f"{name} waits for {request} ({why})")
+        if place and place.position:
+            from gpuyard.cli.times import expected_start
+
+            start = expected_start(place.starts_at, is_firm=place.is_firm)
+            say(
+                f"it is number {place.position:,} in the queue"
+                + f", and starts {start}" * bool(start)
+            )
 
     def close(self) -> None:
         if self._progress:
             self._progress.clear()
 
 
-def _start(submission: Submission, detach: bool) -> int:
+def _start(submission: Submission, after_start: AfterStart) -> int:
     with closing(_Terminal()) as report:
         wait_status = submit.start(submission, report)
-    if detach:
-        click.echo(submission.name)
-        return 0
-    if wait_status is None:  # It was running already.
-        from gpuyard.yard.job import Job
-
-        return exit_status_of(Job(submission.handle()), None)
+    if wait_status is None:
+        return after_start(submission)
     if os.WIFSIGNALED(wait_status):
         die_by_signal(os.WTERMSIG(wait_status))
     return os.WEXITSTATUS(wait_status)

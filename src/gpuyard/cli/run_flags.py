@@ -32,6 +32,7 @@ _FLAG_OF_FIELD = {
     "extra_groups": "--group-add",
     "group": "--user",
     "read_only_root": "--read-only",
+    "tasks": "--each",
     "args": "the command",
     "command": "the command",
 }
@@ -115,9 +116,6 @@ def _mounts(flags: dict[str, Any]) -> list[Mount]:
 
 
 def workload_of(flags: dict[str, Any], look: Look) -> Workload:
-    if flags["memory_limit"] and not flags["image"]:
-        remedy = "For GPU memory, write --gpu-memory. Otherwise name an --image."
-        raise InvalidField("memory", "limits a container's RAM, and there is no image", remedy)
     env, passed = environment([*_env_files(flags["env_file"]), *flags["env"]])
     request, env = gpu_request(flags, env, look)
     gpus = _gpus(flags | request)
@@ -166,4 +164,14 @@ def workload_of(flags: dict[str, Any], look: Look) -> Workload:
         runtime=flags["runtime"],
         host_ipc=flags["ipc"] == "host",
         sysctls=pairs(flags["sysctl"], "sysctls"),
+        preemptible=flags["preemptible"],
+        warn_signal=flags["warn_signal"],
+        after=flags["after"],
+        after_any=flags["after_any"],
+        retries=flags["retries"],
+        array=flags["array"],
+        each=flags["each"],
+        max_parallel=flags["max_parallel"],
+        max_failures=flags["max_failures"],
+        on_end=flags["on_end"],
     )

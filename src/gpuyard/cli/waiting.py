@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from gpuyard.cli.common import SECONDS, Options, exit_status_of, place_options, say
+from gpuyard.cli.common import SECONDS, Options, place_options, say
 from gpuyard.cli.selection import chosen, label_option, names_argument, nothing_has
 from gpuyard.model.errors import GpuyardError, InvalidInput, NotFound, WaitTimeout
 from gpuyard.yard.job import Job
@@ -44,6 +44,18 @@ def wait(
     if not (targets := chosen(ctx, options.on, names, labels)):
         raise NotFound(*nothing_has(labels))
     return _wait_for_all(targets, goal, timeout)
+
+
+def exit_status_of(job: Job, timeout_seconds: float | None) -> int:
+    """Wait for a workload's end, with a progress bar if it is an array."""
+    if job.is_array():
+        from gpuyard.cli.progress import wait_for_array
+
+        return wait_for_array(job, job.status(), timeout_seconds)
+    exit_code = job.wait(timeout_seconds)
+    if exit_code is None:
+        raise GpuyardError(f"{job.name} has no exit status: {job.status().message}")
+    return exit_code
 
 
 def _wait_for(job: Job, goal: str, timeout_seconds: float | None) -> int:

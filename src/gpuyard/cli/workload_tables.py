@@ -10,7 +10,7 @@ from gpuyard.cli.tables import UNKNOWN, print_notes, print_table
 from gpuyard.ledger.hours import Hours
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import EVICTIONS, ContainerStatus, Status
-from gpuyard.model.units import format_bytes, format_duration
+from gpuyard.model.units import format_bytes, format_duration, format_rough_duration
 from gpuyard.model.usage import GrantUsage
 
 _LONGEST_COMMAND = 40
@@ -55,16 +55,7 @@ def _usage(usage: GrantUsage) -> str:
 def _duration(status: Status) -> str:
     """Format the time spent running, or so far waiting."""
     end = status.ended_at or datetime.now(UTC)
-    seconds = max(int((end - (status.started_at or status.submitted_at)).total_seconds()), 0)
-    for unit_seconds, unit, smaller_seconds, smaller in (
-        (86400, "d", 3600, "h"),
-        (3600, "h", 60, "m"),
-        (60, "m", 1, "s"),
-    ):
-        if seconds >= unit_seconds:
-            whole, rest = divmod(seconds, unit_seconds)
-            return f"{whole}{unit}{rest // smaller_seconds:02}{smaller}"
-    return f"{seconds}s"
+    return format_rough_duration((end - (status.started_at or status.submitted_at)).total_seconds())
 
 
 def _first_sentence(message: str) -> str:

@@ -1,6 +1,6 @@
-"""`ps`, `get`, `resize`, `stop` and `rm`."""
+"""`ps`, `get`, `resize` and `rm`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 
 import click
@@ -8,7 +8,6 @@ import click
 from gpuyard.backends.host import garbage, job_store
 from gpuyard.backends.host.pruning import prune, remove_unrecorded
 from gpuyard.cli.common import (
-    SECONDS,
     Options,
     format_option,
     name_argument,
@@ -16,12 +15,10 @@ from gpuyard.cli.common import (
     print_json,
     say,
 )
-from gpuyard.cli.selection import chosen, label_option, names_argument, nothing_has
+from gpuyard.cli.selection import act_on, chosen, label_option, names_argument, nothing_has
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.names import parse_selector
-from gpuyard.node.context import NodeContext
-from gpuyard.yard.job import Job
-from gpuyard.yard.lookup import Target, find_job, for_each, list_everywhere, select
+from gpuyard.yard.lookup import find_job, list_everywhere, select
 
 
 @click.command()
@@ -122,22 +119,6 @@ def resize(
 
 @click.command()
 @names_argument
-@click.option("--grace", type=SECONDS, metavar="SECONDS", help="Time from SIGTERM to SIGKILL.")
-@label_option
-@place_options
-@click.pass_obj
-def stop(options: Options, names: Sequence[str], grace: float | None, labels: Sequence[str]) -> int:
-    """End workloads, or take them out of the queue. Their logs stay."""
-    if not names and not labels:
-        raise InvalidInput("no workload is named", "Give a name, or --label.")
-    ctx = options.context_for_own_files()
-    if not (targets := chosen(ctx, options.on, names, labels)):
-        say(*nothing_has(labels))
-    return _for_each(ctx, targets, lambda job: job.stop(grace))
-
-
-@click.command()
-@names_argument
 @click.option("-f", "--force", is_flag=True, help="Stop those that are running.")
 @click.option("--ended", is_flag=True, help="Your workloads that have ended.")
 @label_option
@@ -154,7 +135,7 @@ def rm(
     if not targets and not ended:
         say(*nothing_has(labels))
     before = set(job_store.garbage(ctx))
-    status = _for_each(ctx, targets, lambda job: job.remove(force=force))
+    status = act_on(ctx, targets, lambda job: job.remove(force=force))
     if ended and not (names or labels):
         remove_unrecorded(ctx)
     if set(job_store.garbage(ctx)) - before:
@@ -163,10 +144,3 @@ def rm(
             "They may still run. They are removed as soon as it answers.",
         )
     return status
-
-
-def _for_each(ctx: NodeContext, targets: Sequence[Target], act: Callable[[Job], None]) -> int:
-    failures = for_each(ctx, targets, act)
-    for cause, remedy in dict.fromkeys((error.cause, error.remedy) for error in failures):
-        say(cause, remedy)
-    return 1 if failures else 0

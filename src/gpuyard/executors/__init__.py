@@ -16,6 +16,8 @@ EXECUTORS = {
     "docker": "gpuyard.executors.engine.executor:EngineExecutor",
     "podman": "gpuyard.executors.engine.executor:EngineExecutor",
 }
+# Nothing is submitted to this one, so `--on` does not offer it.
+LEASE, _LEASE_PATH = "lease", "gpuyard.executors.process.lease:LeaseExecutor"
 _FOR_COMMANDS, _FOR_IMAGES = "local", "docker"
 # The setting `engine` leaves it to the engine executor which engine to use.
 _ANY_ENGINE = "auto"
@@ -32,7 +34,7 @@ def load(name: str, settings: "Settings", env: Mapping[str, str]) -> "Executor":
 
 
 def class_of(name: str) -> type["Executor"]:
-    path = EXECUTORS.get(_FOR_IMAGES if name == _ANY_ENGINE else name)
+    path = (EXECUTORS | {LEASE: _LEASE_PATH}).get(_FOR_IMAGES if name == _ANY_ENGINE else name)
     if path is None:
         raise StateError(f"this gpuyard has no executor named {name!r}", "Upgrade gpuyard.")
     module, _, kind = path.partition(":")

@@ -18,6 +18,11 @@ class JobFolder:
     def __init__(self, name: str, path: str, shown_path: str) -> None:
         self.name, self.path, self.shown_path = name, path, shown_path
 
+    @property
+    def origin(self) -> "JobFolder":
+        """The folder that has what it was submitted with: a task's array's, or else its own."""
+        return self
+
     def has(self, name: str) -> bool:
         return os.path.exists(f"{self.path}/{name}")
 

@@ -20,7 +20,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import Observation
 from gpuyard.model.workloads import Workload
-from gpuyard.system.procfs import ProcessId
+from gpuyard.system.procfs import ATTEMPT_VARIABLE, WORKLOAD_VARIABLE, ProcessId
 
 if TYPE_CHECKING:
     from gpuyard.executors.commands import Command, Completed, LogQuery
@@ -37,7 +37,7 @@ class Streams(Struct, frozen=True, kw_only=True):
 
 
 class JobSpec(Struct, frozen=True):
-    """All that is needed to start a job. It is on disk for as long as a detached one may start."""
+    """All that is needed to start a job. It stays on disk until the job is removed."""
 
     workload: Workload
     caller: Caller
@@ -47,6 +47,19 @@ class JobSpec(Struct, frozen=True):
     executor: str = ""
     # The submitter's stdin is to be stored in the job's folder.
     stores_stdin: bool = False
+
+
+class ArrayTask(Struct, frozen=True):
+    """Which task of its array a job is."""
+
+    id: int
+    text: str
+
+    @property
+    def variables(self) -> dict[str, str]:
+        from gpuyard.model.arrays import TASK_ID_VARIABLE, TASK_VARIABLE
+
+        return {TASK_ID_VARIABLE: str(self.id), TASK_VARIABLE: self.text}
 
 
 class Granted(Struct, frozen=True, kw_only=True):
@@ -63,6 +76,13 @@ class Granted(Struct, frozen=True, kw_only=True):
     shares: dict[str, Share]
     # Variables for a job that can submit jobs of its own.
     env: dict[str, str]
+    task: ArrayTask | None = None
+
+    @property
+    def identity_env(self) -> dict[str, str]:
+        """The variables that tell each of its processes which job, attempt and task it is."""
+        own = {WORKLOAD_VARIABLE: self.id, ATTEMPT_VARIABLE: str(self.attempt)}
+        return own | self.task.variables if self.task else own
 
 
 class Plan(Protocol):
@@ -170,6 +190,13 @@ class Task(ABC):
         """Whether any of it ran at the latest `poll`."""
         return True
 
+    def send_signal(self, number: int) -> None:  # noqa: B027
+        """Send a signal to its main program alone."""
+
+    def memory_bytes(self) -> int | None:
+        """Return the RAM that it uses, where nothing else holds it to its limit."""
+        return None
+
     def tell(self, message: str) -> None:  # noqa: B027
         """Put a line of gpuyard's where its owner reads its output, if that can be done."""
 
@@ -227,6 +254,10 @@ class Executor(ABC):
     def place_of(self, spec: JobSpec) -> str:
         """Say where it would run. The same workload in another place is another workload."""
 
+    def detached(self, spec: JobSpec) -> JobSpec:
+        """Return the spec by which a job of the foreground can run again with no terminal."""
+        return spec
+
     def image_env(
         self, spec: JobSpec, pull: OnProgress | None, before_pull: Callable[[], object]
     ) -> dict[str, dict[str, str]]:
@@ -263,8 +294,8 @@ class Executor(ABC):
     def logs(self, job: JobView, query: "LogQuery") -> Iterator[bytes]:
         """Yield the current attempt's output, and b"" whenever none has come for a moment."""
 
-    def save_log(self, job: JobView, attempt: int) -> None:  # noqa: B027
-        """Put the output into the folder as `log_files` has it, before the job is replaced."""
+    def save_log(self, folder: JobFolder, attempt: int) -> None:  # noqa: B027
+        """Put the output of an attempt that is over into the folder, as `log_files` has it."""
 
     def exec(self, job: JobView, command: "Command") -> "Completed":
         raise GpuyardError(f"{self.name} runs no command beside a job")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from gpuyard.executors.folder import JobFolder
+from gpuyard.model.statuses import Observation
 from gpuyard.model.units import format_bytes
 from gpuyard.system.sysfs import list_names
 
@@ -30,6 +31,11 @@ def files_in(folder: JobFolder) -> dict[str, tuple[int, int]]:
 def latest_attempt(folder: JobFolder) -> int:
     """Return the last attempt that has a log, or 0."""
     return max((attempt for attempt, _ in files_in(folder).values()), default=0)
+
+
+def attempt_to_show(seen: Observation) -> int:
+    """Return the current attempt, or between two the last, whose output its owner is after."""
+    return seen.attempt - (seen.state == "queued" and seen.was_ready)
 
 
 def drop_oldest(folder: JobFolder, attempt: int) -> None:

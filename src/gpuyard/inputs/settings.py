@@ -34,8 +34,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     simulate: str | None = None
     driver_timeout_seconds: float = 10
     grace_seconds: float = 10
-    max_passes: int = 8
-    max_pass_seconds: float = 600
+    on_end: str | None = None
     policy: Literal["binpack", "spread"] = "binpack"
     filters: tuple[str, ...] = ()
     scores: tuple[str, ...] = ("numa",)
@@ -76,9 +75,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     vendors: dict[str, VendorTerms] = {}
 
     def __post_init__(self) -> None:
-        for field in ("driver_timeout_seconds", "grace_seconds", "max_pass_seconds"):
+        for field in ("driver_timeout_seconds", "grace_seconds"):
             checks.check_seconds(getattr(self, field), field)
-        checks.check_integer(self.max_passes, "max_passes", 0, 1_000_000)
         if self.namespace is not None:
             checks.check_name(self.namespace, "namespace")
         parse_bytes(self.log_size, "log_size")

@@ -35,6 +35,11 @@ class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pods: tuple[Token, ...] = ()
 
     @property
+    def first(self) -> ProcessId | None:
+        """The process whose life it chiefly depends on: a job's command, or a lease's owner."""
+        return self.main or self.steward
+
+    @property
     def processes(self) -> list[ProcessId]:
         return [process for process in (self.steward, self.main, *self.parents) if process]
 
@@ -51,9 +56,6 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     arrived_at: EpochSeconds
     requests: tuple[Request, ...]
     holder: Holder
-    # How much longer it lets later entries go first. Below zero, passes go on being counted.
-    passes_left: int = 0
-    yields_until: EpochSeconds = 0
     # After a start that failed, it stands aside until then.
     retries_at: EpochSeconds = 0
     grants: tuple[Grant, ...] | None = None
@@ -63,7 +65,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # By device id: memory of unseen outside programs when it was booked.
     unseen_bytes: dict[str, int] = {}
     time_limit_seconds: float | None = None
-    # It goes back to the queue when it ends, by a restart policy that its keeper applies.
+    # Its keeper has something to do when it ends: a restart, a retry or a hook.
     may_restart: bool = False
     # What its grants count as in GPU-hours.
     weight: Annotated[float, Meta(ge=0, le=1e6)] | None = None

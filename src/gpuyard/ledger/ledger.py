@@ -15,7 +15,9 @@ from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.folder import DRAFT_PREFIX, StateFolder
 from gpuyard.ledger.lifelines import GIVEN_UP, Lifeline, Lifelines
 from gpuyard.ledger.liveness import Verdict, judge
-from gpuyard.ledger.store import Table, open_table
+from gpuyard.ledger.schema import line_of
+from gpuyard.ledger.standings import Standing
+from gpuyard.ledger.store import LINE_DEPTH, Table, open_table
 from gpuyard.model.errors import StateError
 from gpuyard.system.failures import state_errors
 
@@ -25,7 +27,10 @@ _DRAFT_SECONDS = 60
 
 
 class View:
-    """The entries that are not dead, at one moment."""
+    """The entries that are not dead, at one moment.
+
+    Unless it was read whole, it has only the head of each line of waiters, but every booking.
+    """
 
     def __init__(self, stored: Iterable[Entry], lifelines: Lifelines, claims: Claims) -> None:
         self._lifelines, self._claims = lifelines, claims
@@ -33,6 +38,7 @@ class View:
         self.is_held, self._is_stuck = cache(lifelines.is_held), cache(lifelines.is_stuck)
         self.entries: dict[str, Entry] = {}
         self.verdicts: dict[str, Verdict] = {}
+        self.standings: dict[int, Standing] = {}
         self.dead = [entry for entry in stored if not self._admit(entry)]
 
     def _admit(self, entry: Entry) -> bool:
@@ -64,7 +70,9 @@ class View:
 
     def queue(self) -> list[Entry]:
         """List the waiters who can take their turn, by priority and then arrival."""
-        waiting = (e for e in self.entries.values() if e.waiting and not self.is_away(e))
+        waiting = (
+            e for e in self.entries.values() if e.waiting and not (e.is_parked or self.is_away(e))
+        )
         named = {entry.identity for entry in self.entries.values() if not entry.is_placeholder}
         due = (entry for entry in waiting if not (entry.is_placeholder and entry.identity in named))
         return sorted(due, key=lambda entry: entry.rank)
@@ -77,14 +85,35 @@ class View:
 class Transaction(View):
     """A view that nobody else can change, with the means to change it."""
 
-    def __init__(self, table: Table, lifelines: Lifelines, claims: Claims) -> None:
-        self._stored = {entry.id: entry for entry in table.read()}
+    def __init__(self, table: Table, lifelines: Lifelines, claims: Claims, *, whole: bool) -> None:
+        self._stored = {x.id: x for x in (table.everything() if whole else table.front())}
         super().__init__(self._stored.values(), lifelines, claims)
-        self._table = table
+        self._table, self.standings = table, table.standings()
         self.changed = False
         for entry in self.dead:
             self.delete(entry.id)
         self._tidy()
+
+    def get(self, entry_id: str) -> Entry | None:
+        """Return an entry, even from far back in its line."""
+        if entry_id not in self.entries and (entry := self._table.with_id(entry_id)):
+            self._admit(entry)
+        return self.entries.get(entry_id)
+
+    def count_waiting(self, uid: int) -> int:
+        return len(self._table.waiting_names(uid))
+
+    def unread(self) -> dict[str, int]:
+        """Count the waiters that this view lacks, by the id of the last it has of their line."""
+        lines: dict[str, list[Entry]] = {}
+        for entry in self.queue():
+            if line := line_of(entry):
+                lines.setdefault(line, []).append(entry)
+        return {
+            read[LINE_DEPTH - 1].id: self._table.line_length(line) - len(read)
+            for line, read in lines.items()
+            if len(read) >= LINE_DEPTH
+        }
 
     def put(self, entry: Entry) -> None:
         if (old := self._stored.get(entry.id)) and old.grants:
@@ -98,11 +127,17 @@ class Transaction(View):
     def delete(self, entry_id: str) -> None:
         backup = f"{self._lifelines.path}/{entry_id}{_BACKUP}"
         if (old := self._stored.pop(entry_id, None)) and old.grants:
-            self._table.add_hours(hours.rows_of(old, old.gpus, _end_of(old, backup)))
+            self._settle_use(old, _end_of(old, backup))
         _remove(backup)
         self._table.delete(entry_id)
         self.entries.pop(entry_id, None)
         self.changed = True
+
+    def _settle_use(self, booking: Entry, ended_at: float) -> None:
+        uid = booking.owner_uid
+        self._table.add_hours(hours.rows_of(booking, booking.gpus, ended_at))
+        self.standings[uid] = self.standings.get(uid, Standing()).after(booking, ended_at)
+        self._table.put_standing(uid, self.standings[uid])
 
     def check_claims(self) -> None:
         """Raise `ClaimClash` if another ledger has claimed one of our devices since `claimed`.
@@ -167,40 +202,49 @@ class Ledger:
         This judges no entry. For a job that has just ended, that would take a search of /proc.
         """
         with open_table(self._folder, write=True) as table:
-            return self.hold(next(iter(table.read(booking.id)), booking))
+            return self.hold(table.with_id(booking.id) or booking)
 
-    def stored(self) -> list[Entry]:
-        """Return every entry as it is stored, those of the dead included."""
+    def entry(self, entry_id: str) -> Entry | None:
+        """Return one entry as it is stored, whether or not its holder lives."""
         with open_table(self._folder, write=False) as table:
-            return table.read()
+            return table.with_id(entry_id)
+
+    def named(self, name: str) -> list[Entry]:
+        """Return the entries of that name that are not dead, whoever owns them."""
+        with open_table(self._folder, write=False) as table:
+            return list(View(table.named(name), self.lifelines, self.claims).entries.values())
+
+    def waiting_names(self, uid: int) -> set[str]:
+        with open_table(self._folder, write=False) as table:
+            return table.waiting_names(uid)
 
     @contextmanager
-    def transaction(self) -> Iterator[Transaction]:
+    def transaction(self, *, whole: bool = False) -> Iterator[Transaction]:
         with open_table(self._folder, write=True) as table:
-            transaction = Transaction(table, self.lifelines, self.claims)
+            transaction = Transaction(table, self.lifelines, self.claims, whole=whole)
             yield transaction
         if transaction.changed:
             # The first waiter watches over the queue, and the second over the first.
             for name in transaction.waiting_lifelines()[:2]:
                 self.lifelines.wake(name)
 
-    def read(self) -> View:
+    def read(self, *, whole: bool = False) -> View:
         """Return a view, even on a full disk: the dead are left out if they cannot be deleted."""
         with open_table(self._folder, write=False) as table:
-            stored = table.read()
-            view = View(stored, self.lifelines, self.claims)
+            view = View(table.everything() if whole else table.front(), self.lifelines, self.claims)
+            view.standings = table.standings()
             names = os.listdir(self.lifelines.path)
         backups = {name.removesuffix(_BACKUP) for name in names if name.endswith(_BACKUP)}
         if view.dead or not backups.issubset(view.entries):
             with suppress(StateError):
-                with self.transaction() as transaction:
+                with self.transaction(whole=whole) as transaction:
                     pass
                 return transaction
         return view
 
     def hours(self, first_day: int = 0) -> list[hours.Hours]:
         with open_table(self._folder, write=False) as table:
-            bookings = [entry for entry in table.read() if entry.grants]
+            bookings = [entry for entry in table.bookings() if entry.grants]
             return hours.by_user(table.hours(), bookings, first_day)
 
     def note_alive(self, entry_id: str) -> None:
@@ -230,9 +274,10 @@ class Ledger:
 
     def amend(self, entry_id: str, change: Callable[[Entry], Entry]) -> None:
         with self.transaction() as transaction:
-            if stored := transaction.entries.get(entry_id):
+            if stored := transaction.get(entry_id):
                 transaction.put(changed := change(stored))
-                self.keep_backup(changed)
+                if not changed.waiting:
+                    self.keep_backup(changed)
 
     def may_be_booked(self, entry_id: str) -> bool:
         """Whether the entry may still be booked. It mostly answers without opening the ledger."""
@@ -241,7 +286,8 @@ class Ledger:
             return True
         # Whoever booked it may have been killed before writing the receipt.
         with suppress(StateError), open_table(self._folder, write=False) as table:
-            return bool(View(table.read(entry_id), self.lifelines, self.claims).bookings())
+            stored = filter(None, [table.with_id(entry_id)])
+            return bool(View(stored, self.lifelines, self.claims).bookings())
         return True
 
     def release(self, entry_id: str, meanwhile: Callable[[], None] = lambda: None) -> View | None:

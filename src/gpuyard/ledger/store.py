@@ -4,57 +4,102 @@ import os
 import signal
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import msgspec
 
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.folder import StateFolder
 from gpuyard.ledger.hours import Row
+from gpuyard.ledger.schema import (
+    ALWAYS_READ,
+    LEDGER_VERSION,
+    MIGRATIONS,
+    PUT_ENTRY,
+    PUT_STANDING,
+    row_of,
+)
+from gpuyard.ledger.standings import Standing
 from gpuyard.model.errors import StateError, StateHindered
 from gpuyard.system.failures import FULL_DISK_REMEDY, state_errors
 from gpuyard.system.procfs import TERMINAL_STOPS
 
-# Each step brings a ledger from the version at its position to the next.
-_MIGRATIONS = ("CREATE TABLE entries (id TEXT PRIMARY KEY, entry TEXT NOT NULL)",)
-LEDGER_VERSION = len(_MIGRATIONS)
-# Made when first needed. It is no new version, since a reader can do without it.
-_HOURS = "hours (uid INTEGER, day INTEGER, gpu_seconds REAL, PRIMARY KEY (uid, day)) WITHOUT ROWID"
 _BUSY_TIMEOUT_SECONDS = 30
 _LOOK_SECONDS = 5.0
+# How many waiters of each line a pass reads.
+LINE_DEPTH = 64
+_SELECT = "SELECT CAST(entry AS BLOB) FROM entries"
+# It hops along the index from one line to the next.
+_NEXT_LINE = "SELECT min(line) FROM entries WHERE line > ?"
+_ENTRIES = msgspec.json.Decoder(list[Entry])
 
 
 class Table:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
 
-    def read(self, only_id: str | None = None) -> list[Entry]:
-        where, values = ("", ()) if only_id is None else (" WHERE id = ?", (only_id,))
-        rows = self._connection.execute(f"SELECT CAST(entry AS BLOB) FROM entries{where}", values)
-        return msgspec.json.decode(b"[%b]" % b",".join(row[0] for row in rows), type=list[Entry])
+    def _entries(self, condition: str, *values: object) -> list[Entry]:
+        rows = self._connection.execute(f"{_SELECT} {condition}", values)
+        return _ENTRIES.decode(b"[%b]" % b",".join(row[0] for row in rows))
+
+    def everything(self) -> list[Entry]:
+        return self._entries("")
+
+    def bookings(self) -> list[Entry]:
+        return self._entries("WHERE line IS NULL")
+
+    def front(self) -> list[Entry]:
+        """Return the bookings, and the waiters at the head of each line."""
+        found = self._entries("WHERE line IS NULL OR line = ?", ALWAYS_READ)
+        line = ALWAYS_READ
+        while line := self._connection.execute(_NEXT_LINE, (line,)).fetchone()[0]:
+            found += self._entries("WHERE line = ? ORDER BY place LIMIT ?", line, LINE_DEPTH)
+        return found
+
+    def with_id(self, entry_id: str) -> Entry | None:
+        return next(iter(self._entries("WHERE id = ?", entry_id)), None)
+
+    def named(self, name: str) -> list[Entry]:
+        return self._entries("WHERE name = ?", name)
+
+    def waiting_names(self, uid: int) -> set[str]:
+        query = "SELECT name FROM entries WHERE owner_uid = ? AND line NOT NULL AND name NOT NULL"
+        return {name for (name,) in self._connection.execute(query, (uid,))}
+
+    def line_length(self, line: str) -> int:
+        query = "SELECT count(*) FROM entries WHERE line = ?"
+        return int(self._connection.execute(query, (line,)).fetchone()[0])
 
     def put(self, entry: Entry) -> None:
-        row = entry.id, msgspec.json.encode(entry).decode()
-        self._connection.execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", row)
+        self._connection.execute(PUT_ENTRY, row_of(entry))
 
     def delete(self, entry_id: str) -> None:
         self._connection.execute("DELETE FROM entries WHERE id = ?", (entry_id,))
 
     def hours(self) -> list[Row]:
-        if not self._connection.execute("PRAGMA table_info(hours)").fetchall():
-            return []
-        return msgspec.convert(
-            self._connection.execute("SELECT * FROM hours").fetchall(), list[Row]
-        )
+        rows = self._connection.execute("SELECT * FROM hours").fetchall()
+        return msgspec.convert(rows, list[Row])
 
     def add_hours(self, rows: Iterable[Row]) -> None:
         for uid, day, gpu_seconds in rows:
-            self._connection.execute(f"CREATE TABLE IF NOT EXISTS {_HOURS}")
             self._connection.execute("INSERT OR IGNORE INTO hours VALUES (?, ?, 0)", (uid, day))
             self._connection.execute(
                 "UPDATE hours SET gpu_seconds = gpu_seconds + ? WHERE uid = ? AND day = ?",
                 (gpu_seconds, uid, day),
             )
+
+    def standings(self) -> dict[int, Standing]:
+        """Return each user's standing. A damaged one is left out, since it decides only order."""
+        found = {}
+        query = "SELECT uid, CAST(standing AS BLOB) FROM standings"
+        with suppress(sqlite3.OperationalError):
+            for uid, data in self._connection.execute(query):
+                with suppress(msgspec.DecodeError, UnicodeDecodeError, TypeError):
+                    found[uid] = msgspec.json.decode(data, type=Standing)
+        return found
+
+    def put_standing(self, uid: int, standing: Standing) -> None:
+        self._connection.execute(PUT_STANDING, (uid, msgspec.json.encode(standing).decode()))
 
 
 @contextmanager
@@ -89,7 +134,7 @@ def count_entries(path: str) -> int | None:
             version = _version(connection, path)
             if (verdict := connection.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(" ".join(verdict.split()))
-            return len(Table(connection).read()) if version else 0
+            return len(Table(connection).everything()) if version else 0
     except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError) as error:
         passing = sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN
         if getattr(error, "sqlite_errorcode", 0) & 0xFF in passing:
@@ -114,8 +159,8 @@ def _begin(connection: sqlite3.Connection, path: str, write: bool) -> None:
         connection.execute("ROLLBACK")
         _begin(connection, path, write=True)
     elif version < LEDGER_VERSION:
-        for statement in _MIGRATIONS[version:]:
-            connection.execute(statement)
+        for migrate in MIGRATIONS[version:]:
+            migrate(connection)
         connection.execute(f"PRAGMA user_version = {LEDGER_VERSION}")
 
 

@@ -66,6 +66,10 @@ def parse_array(text: str) -> TaskIds:
     return ids
 
 
+def output_of(path: str, task_id: int) -> str:
+    return path.replace(TASK_PLACEHOLDER, str(task_id))
+
+
 def _check_count(count: int, field: str) -> None:
     if count > MOST_TASKS:
         problem = f"has {count:,} tasks, and the most is {MOST_TASKS:,}"

@@ -37,7 +37,7 @@ Reason = Literal[
     "time_limit",
 ]
 # The reasons for which gpuyard itself stops a workload.
-EVICTIONS = ("time_limit", "over_share", "outside_grant", "idle")
+EVICTIONS = ("time_limit", "over_share", "outside_grant", "out_of_memory", "idle")
 # After this many failures in a row, waiting for a workload to become ready is no use.
 CRASH_LOOP_FAILURES = 4
 # As timeout(1) gives.
@@ -86,6 +86,7 @@ class Observation(Struct, frozen=True):
 
 
 STOPPED = Observation("stopped", "stopped on request", reason="requested")
+PREEMPTED = Observation("failed", "it gave way to other work", reason="preempted")
 CLIENT_KILLED = Observation("failed", "its `gpuyard run` was killed", reason="client_killed")
 
 
@@ -106,6 +107,10 @@ class TaskCounts(Struct, frozen=True, kw_only=True):
     succeeded: int = 0
     failed: int = 0
     stopped: int = 0
+
+    def __str__(self) -> str:
+        counts = ((getattr(self, state), state) for state in self.__struct_fields__)
+        return ", ".join(f"{count:,} {state}" for count, state in counts if count)
 
     @property
     def ended(self) -> int:
@@ -152,7 +157,9 @@ class Status(Struct, frozen=True, kw_only=True):
     idle_since: datetime | None = None
     # The workloads that it still waits for.
     after: tuple[str, ...] = ()
+    # Of an array, and of one of its tasks: the array's name.
     tasks: TaskCounts | None = None
+    array: str | None = None
     # What is booked of the host for it, or for each task, and how far that is enforced.
     cpus: float | None = None
     memory_bytes: int | None = None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 from gpuyard.model.errors import InvalidField, quote
 
@@ -92,6 +93,16 @@ def format_duration(seconds: float) -> str:
         text += f"{number:g}{unit}" * bool(number)
         seconds -= number * unit_seconds
     return text or "0s"
+
+
+def format_rough_duration(seconds: float) -> str:
+    """Format a length of time by its two largest units, as `2h05m`."""
+    whole = max(int(seconds), 0)
+    for (unit, unit_seconds), (smaller, smaller_seconds) in pairwise(_UNIT_SECONDS.items()):
+        if whole >= unit_seconds:
+            count, rest = divmod(whole, unit_seconds)
+            return f"{count}{unit}{rest // smaller_seconds:02}{smaller}"
+    return f"{whole}s"
 
 
 def parse_ranges(text: str) -> list[int]:

@@ -132,6 +132,11 @@ class Workload(Struct, frozen=True, kw_only=True):
         if at_once and self.max_parallel not in (None, at_once):
             raise InvalidField("max_parallel", "differs from the array's %", "Keep one of them.")
 
+    def needs_detaching(self) -> str:
+        """Name a field by which it waits unseen or runs more than once, or return nothing."""
+        fields = ("array", "each", "tasks", "preemptible", "retries", "after", "after_any")
+        return next((field for field in fields if getattr(self, field)), "")
+
     def task_ids(self) -> "TaskIds | None":
         """Return its tasks' ids and how many may run at once. `each` must have been read."""
         if self.array is None and not self.tasks:

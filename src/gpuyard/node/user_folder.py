@@ -9,7 +9,11 @@ from gpuyard.model.errors import StateError
 from gpuyard.system.failures import state_errors
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-WORKLOADS, ACTIVE, GARBAGE = "workloads", "active", "debris"
+WORKLOADS, GARBAGE = "workloads", "debris"
+# Indexes of the jobs that have not ended, and of those among them that have started.
+ACTIVE, STARTED = "active", "started"
+# The ends that dependants have yet to hear of, and the hooks that have yet to run.
+NEWS, HOOKS = "news", "hooks"
 # What went wrong in the user's keepers and supervisors.
 HELPER_LOG = "helpers.log"
 
@@ -32,7 +36,7 @@ class UserFolder:
                 )
             # Through the descriptor, so that nobody can swap the folder after that check.
             self.path = f"/proc/self/fd/{self.fd}"
-            for name in (WORKLOADS, ACTIVE, GARBAGE):
+            for name in {WORKLOADS, GARBAGE, ACTIVE, STARTED, NEWS, HOOKS} - {*os.listdir(self.fd)}:
                 os.makedirs(f"{self.path}/{name}", 0o700, exist_ok=True)
 
     @property

@@ -61,11 +61,30 @@ def all_processes() -> list[Stat]:
     return [process for process in found if process]
 
 
+def holders_of(path: str, name: str) -> Iterator[int]:
+    """Yield the pids of this user's processes of that name which have the file open for reading."""
+    for process in (each for each in all_processes() if each.name == name):
+        folder = f"/proc/{process.pid}/fd"
+        for fd in list_names(folder):
+            with suppress(OSError):
+                found = os.lstat(f"{folder}/{fd}")
+                is_own_reader = found.st_uid == os.geteuid() and found.st_mode & 0o400
+                if is_own_reader and os.path.samefile(f"{folder}/{fd}", path):
+                    yield process.pid
+
+
 def lineage(pid: int) -> Iterator[Stat]:
     """Yield the process, then each of its ancestors."""
     while pid > 1 and (process := stat(pid)):
         yield process
         pid = process.parent
+
+
+def own_memory_bytes(pid: int) -> int:
+    """Return a process's part of the RAM that cannot be dropped, so without the files it maps."""
+    rows = (row.split() for row in (read_text(f"/proc/{pid}/smaps_rollup") or "").splitlines())
+    kib = {row[0]: int(row[1]) for row in rows if row[0].startswith("Pss")}
+    return (kib.get("Pss:", 0) - kib.get("Pss_File:", 0)) << 10
 
 
 def belongs_to_workload(pid: int, workload_id: str) -> bool:

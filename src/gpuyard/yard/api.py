@@ -4,11 +4,11 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 
+from gpuyard.backends.host import leases
 from gpuyard.backends.host.reconcile import reconcile
-from gpuyard.backends.host.scheduler import wait_for_booking, with_partitions
-from gpuyard.backends.host.submission import checked_request, new_entry
 from gpuyard.backends.interface import ClusterPlacement, Plan, Report, RunOptions, Submission
 from gpuyard.executors.interface import Streams
 from gpuyard.hardware.detection import read_host
@@ -24,9 +24,11 @@ from gpuyard.model.workloads import PRIORITY_LIMIT, Workload
 from gpuyard.node.context import NodeContext
 from gpuyard.yard import lookup, submit
 from gpuyard.yard.job import Job
-from gpuyard.yard.lease import Lease
+from gpuyard.yard.lease import Lease, lease_for
 
 _ONE_DEVICE = Gpus()
+# Jobs, their names, or labels as KEY=VALUE.
+Jobs = Job | str | Sequence[Job | str]
 
 
 class Yard:
@@ -81,8 +83,27 @@ class Yard:
         queue: str | None = None,
         node_selector: Mapping[str, str] | None = None,
         output: PathArgument | None = None,
+        cpus: float | str | None = None,
+        memory: str | None = None,
+        preemptible: bool = False,
+        warn_signal: str | None = None,
+        grace_seconds: float | None = None,
+        array: str | None = None,
+        each: PathArgument | Sequence[str] | None = None,
+        max_parallel: int | None = None,
+        max_failures: int | None = None,
+        retries: int = 0,
+        after: Jobs = (),
+        after_any: Jobs = (),
+        on_end: str | None = None,
     ) -> Job:
-        """Start or queue a detached job. With an image, `command` follows its entrypoint."""
+        """Start or queue a detached job. With an image, `command` follows its entrypoint.
+
+        `each` is a file with a task on each line, or a list of the tasks' texts.
+        """
+        is_file = isinstance(each, str | os.PathLike | None)
+        if not (is_file or each):
+            raise InvalidField("each", "has no task", "Give at least one.")
         words = checks.as_words(command, "command")
         container = Container(
             image=image,
@@ -93,6 +114,8 @@ class Yard:
             gpus=gpus,
             ports=ports,
             mounts=mounts,
+            cpus=cpus,  # type: ignore[arg-type]
+            memory=memory,
         )
         workload = Workload(
             name=name,
@@ -102,6 +125,18 @@ class Yard:
             labels={} if labels is None else labels,
             restart=restart,
             shm_size=shm_size,
+            preemptible=preemptible,
+            warn_signal=warn_signal,
+            grace_seconds=grace_seconds,
+            array=array,
+            each=each if is_file else None,  # type: ignore[arg-type]
+            tasks=() if is_file else each,  # type: ignore[arg-type]
+            max_parallel=max_parallel,
+            max_failures=max_failures,
+            retries=retries,
+            after=_names_of(after, "after"),
+            after_any=_names_of(after_any, "after_any"),
+            on_end=on_end,
         )
         options = RunOptions(
             env=os.environ,
@@ -165,10 +200,14 @@ class Yard:
         *,
         name: str | None = None,
         priority: int = 0,
+        time_limit: str | None = None,
         no_wait: bool = False,
         timeout_seconds: float | None = None,
     ) -> Lease:
-        """Wait in the queue, then hold the devices for this process."""
+        """Wait in the queue, then hold the devices for this process.
+
+        A name that this process holds already gives the same lease.
+        """
         if not isinstance(gpus, Gpus):
             raise InvalidField("gpus", f"{quote(gpus)} is not a Gpus", "Use Gpus(count=1).")
         if gpus.isolation == "library":
@@ -179,25 +218,23 @@ class Yard:
         if timeout_seconds is not None:
             checks.check_seconds(timeout_seconds, "timeout_seconds")
         checks.check_integer(priority, "priority", -PRIORITY_LIMIT, PRIORITY_LIMIT)
-        ctx = self._ctx
-        reconcile(ctx)
-        inventory = ctx.inventory()
-        request = checked_request(ctx, gpus, "main", inventory, os.environ, is_local_process=True)
-        entry = new_entry(
-            ctx, [request], inventory, name=name, kind="lease", priority=priority, detached=False
+        reconcile(self._ctx)
+        book = partial(
+            leases.reserve,
+            self._ctx,
+            gpus,
+            name=name,
+            priority=priority,
+            time_limit=time_limit,
+            no_wait=no_wait,
+            timeout_seconds=timeout_seconds,
         )
-        booking = wait_for_booking(
-            ctx, entry, inventory, no_wait=no_wait, timeout_seconds=timeout_seconds
-        )
-        booking = with_partitions(ctx, booking)
-        try:
-            lease = Lease(ctx, booking, gpus)
-        except BaseException:
-            ctx.ledger.give_up(booking.entry.id)
-            booking.lifeline.close()
-            raise
+        lease = lease_for(self._ctx, gpus, name, book)
         with self._leases_lock:
-            self._leases = [*(each for each in self._leases if not each.released), lease]
+            self._leases = [
+                *(each for each in self._leases if each is not lease and not each.released),
+                lease,
+            ]
         return lease
 
     def ps(
@@ -228,10 +265,10 @@ class Yard:
     def get(self, name: str, *, on: str | None = None) -> Status:
         return lookup.find_job(self._ctx, name, on).status()
 
-    def job(self, name: str, *, on: str | None = None) -> Job:
-        """Return one of the caller's own workloads, however it was started."""
+    def job(self, name: str, *, on: str | None = None, user: str | None = None) -> Job:
+        """Return a workload of the caller's, however it was started. Root may name a user."""
         reconcile(self._ctx)
-        handle = lookup.find_handle(self._ctx, name, on)
+        handle = lookup.find_handle(self._ctx, name, on, user)
         handle.check_own()
         return Job(handle)
 
@@ -254,6 +291,11 @@ class Yard:
 class _Warnings(Report):
     def warning(self, message: str) -> None:
         _warn(message.removesuffix("."), "")
+
+
+def _names_of(jobs: Jobs, field: str) -> list[str]:
+    given = checks.as_tuple([jobs] if isinstance(jobs, Job | str) else jobs, field)
+    return [each.name if isinstance(each, Job) else checks.as_text(each, field) for each in given]
 
 
 def _started(submission: Submission) -> Job:

@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.inputs.settings import PathArgument
 from gpuyard.model import checks
 from gpuyard.model.errors import InvalidField, WaitTimeout
-from gpuyard.model.statuses import Observation, Status
+from gpuyard.model.statuses import Observation, State, Status
+from gpuyard.model.workloads import PRIORITY_LIMIT, parse_time_limit
 
 if TYPE_CHECKING:
     from gpuyard.executors.commands import Command, Completed
@@ -119,9 +120,49 @@ class Job:
         """Change its share of each device while it runs. A `compute` of 0 gives that share up."""
         self._handle.resize(memory, compute, container)
 
-    def stop(self, grace_seconds: float | None = None) -> None:
+    def stop(self, grace_seconds: float | None = None, *, reason: str | None = None) -> None:
         """Send SIGTERM to all its processes, then SIGKILL. Returns once its devices are free."""
-        self._handle.stop(_checked_grace(grace_seconds))
+        if reason:
+            self._handle.stop_because(
+                checks.as_text(reason, "reason"), _checked_grace(grace_seconds)
+            )
+        else:
+            self._handle.stop(_checked_grace(grace_seconds))
+
+    def hold(self, *, reason: str | None = None) -> None:
+        """Keep it from starting until `release`. Of an array, the tasks that run go on."""
+        self._handle.hold(checks.as_text(reason or "", "reason"))
+
+    def release(self) -> None:
+        self._handle.release()
+
+    def update(self, *, priority: int | None = None, time_limit: str | None = None) -> None:
+        """Change it in place. A time limit counts from its start, and can be "none"."""
+        if priority is not None:
+            checks.check_integer(priority, "priority", -PRIORITY_LIMIT, PRIORITY_LIMIT)
+        if time_limit is not None:
+            parse_time_limit(time_limit)
+        self._handle.update(priority, time_limit)
+
+    def rerun(self, *, failed: bool = False) -> int:
+        """Queue it again as it was submitted, and return how many jobs or tasks will run.
+
+        With `failed`, what has succeeded is left out.
+        """
+        return self._handle.rerun(only_failed=failed)
+
+    def is_array(self) -> bool:
+        return self._handle.is_array()
+
+    def tasks(
+        self, states: Sequence[State] | None = None, *, limit: int | None = None
+    ) -> list[Status]:
+        """Return the statuses of an array's tasks that have begun, in the order of their ids."""
+        for state in checks.as_tuple(states or (), "states"):
+            checks.check_choice(state, "states", get_args(State))
+        if limit is not None:
+            checks.check_integer(limit, "limit", 0, 1 << 60)
+        return self._handle.tasks(states, limit)
 
     def remove(self, *, force: bool = False, grace_seconds: float | None = None) -> None:
         """Forget it, with its logs and containers. One that is running needs `force`."""

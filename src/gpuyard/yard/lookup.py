@@ -57,12 +57,21 @@ def _how_to_forget(ctx: NodeContext, place: contexts.Place | None) -> str:
     return f"To stop asking that cluster, delete {contexts.shown_path(ctx, place)}" if place else ""
 
 
-def find_job(ctx: NodeContext, name: str, on: str | None = None) -> Job:
+def find_job(ctx: NodeContext, name: str, on: str | None = None, user: str | None = None) -> Job:
     """Return the workload of that name. If it is nowhere, the job says so when it is used."""
-    return Job(find_handle(ctx, name, on))
+    return Job(find_handle(ctx, name, on, user))
 
 
-def find_handle(ctx: NodeContext, name: str, on: str | None) -> WorkloadHandle:
+def find_handle(
+    ctx: NodeContext, name: str, on: str | None, user: str | None = None
+) -> WorkloadHandle:
+    if user is not None:
+        from gpuyard.yard.as_user import OthersHandle, account_of
+
+        if on == KUBERNETES:
+            raise InvalidInput("a user is for this host", "In a cluster, name the namespace.")
+        if (account := account_of(user)).pw_uid != ctx.uid:
+            return OthersHandle(ctx, name, account)
     if on is not None:
         check_choice(on, "on", PLACES)
     if name == SELF and ctx.settings.mirror:
@@ -162,9 +171,11 @@ class Target(Struct, frozen=True):
     was_listed: bool = False
 
 
-def named(ctx: NodeContext, given: Sequence[str], on: str | None) -> list[Target]:
+def named(
+    ctx: NodeContext, given: Sequence[str], on: str | None, user: str | None = None
+) -> list[Target]:
     by_key = {ctx.key_of(name): name for name in given}
-    return [Target(key, partial(find_job, ctx, name, on)) for key, name in by_key.items()]
+    return [Target(key, partial(find_job, ctx, name, on, user)) for key, name in by_key.items()]
 
 
 def selected(
@@ -209,7 +220,7 @@ def for_each(
     """
     waiting: set[str] = set()
     with suppress(StateError):
-        waiting = {entry.name for entry in ctx.ledger.read().queue()}
+        waiting = ctx.ledger.waiting_names(ctx.uid)
     failures = []
 
     def attempt(target: Target) -> None:

@@ -1,5 +1,7 @@
 """The one way in which a workload is submitted, from the command line, from Python or by compat."""
 
+from msgspec.structs import replace
+
 from gpuyard.backends import PLACES
 from gpuyard.backends.host.backend import HostBackend
 from gpuyard.backends.host.reconcile import reconcile
@@ -13,6 +15,12 @@ def plan(ctx: NodeContext, workload: Workload, options: RunOptions) -> Submissio
     """Check the workload against the backend that it is for. Nothing is booked."""
     if options.on is not None:
         checks.check_choice(options.on, "on", PLACES)
+    if workload.each is not None:
+        from gpuyard.inputs.task_file import read_tasks
+
+        workload = replace(workload, each=None, tasks=read_tasks(workload.each))
+    if workload.output is not None:
+        options = replace(options, streams=replace(options.streams, output=workload.output))
     reconcile(ctx)
     return _backend(ctx, workload, options.on).plan(workload, options)
 
@@ -36,4 +44,6 @@ def start(submission: Submission, report: Report) -> int | None:
     change = submission.change()
     if change == "none":
         report.note(f"{submission.name} is unchanged")
+    elif change == "update":
+        report.note(f"{submission.name} has its new priority and time limit")
     return submission.start(change, report)

@@ -3,32 +3,36 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 
-from msgspec.structs import replace
-
-from gpuyard.backends.host import daemon, launch, lifecycle, submission
-from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host import daemon, launch, lifecycle, records, submission
+from gpuyard.backends.host.job_store import HOOK, HOOK_DUE, JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.reconcile import ENDED_WHILE_WAITING
-from gpuyard.backends.host.scheduler import schedule_pass, wait_for_booking
+from gpuyard.backends.host.records import Changes
+from gpuyard.backends.host.scheduler import Queued, check_may_wait, schedule_pass, wait_for_booking
 from gpuyard.backends.host.submission import Prepared
 from gpuyard.backends.interface import (
     Backend,
     Change,
+    Place,
     Plan,
     Report,
     RunOptions,
     Submission,
     WorkloadHandle,
 )
+from gpuyard.ledger.ledger import Transaction
 from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.errors import InvalidField
 from gpuyard.model.statuses import Status
+from gpuyard.model.text import to_json
 from gpuyard.model.units import MIB, format_bytes
 from gpuyard.model.workloads import Workload, changed_fields
 from gpuyard.node import shares
 from gpuyard.node.context import NodeContext
 from gpuyard.placement.refusal import Refusal
+from gpuyard.system.failures import state_errors
 
 _MOST_STDIN_BYTES = 64 * MIB
 
@@ -60,10 +64,8 @@ class HostBackend(Backend):
     def find(self, name: str) -> WorkloadHandle | None:
         """Return anyone's workload or lease of that name. Pods on this node are the cluster's."""
         ctx, key = self._ctx, self._ctx.key_of(name)
-        if JobFiles(ctx, key).exists() or any(
-            entry.name == key and not entry.holder.pods_folder
-            for entry in ctx.ledger.read().entries.values()
-        ):
+        is_own = JobFiles(ctx, key).origin.exists()
+        if is_own or any(not entry.holder.pods_folder for entry in ctx.ledger.named(key)):
             return self.handle(name)
         return None
 
@@ -85,7 +87,7 @@ class _HostSubmission(Submission):
         return HostHandle(self._ctx, self.name)
 
     def change(self) -> Change:
-        return submission.change_by(self._ctx, self._prepared.record)
+        return submission.change_by(self._ctx, self._prepared)
 
     def preview(self) -> Plan:
         from gpuyard.backends.host.dry_run import dry_run
@@ -109,9 +111,20 @@ class _HostSubmission(Submission):
             return fitted(ctx, prepared, declared)
         return prepared
 
+    def _update(self) -> None:
+        from gpuyard.backends.host import changes
+
+        files, new = JobFiles(self._ctx, self.name), self._prepared.record.entry
+        if old := files.load():
+            terms = Changes(priority=new.priority, time_limit_seconds=new.time_limit_seconds)
+            changes.apply(self._ctx, files, old, terms)
+
     def start(self, change: Change, report: Report) -> int | None:
         ctx, no_wait = self._ctx, self._options.no_wait
         if change == "none":
+            return None
+        if change == "update":
+            self._update()
             return None
         # Before booking, so that no device idles during a pull.
         prepared = self._with_images(report)
@@ -139,21 +152,45 @@ class _HostSubmission(Submission):
 
 def _start(ctx: NodeContext, prepared: Prepared, report: Report, *, no_wait: bool) -> int | None:
     stdin = _read_stdin() if prepared.spec.stores_stdin else None
-    job = lifecycle.create(ctx, prepared.record, prepared.spec, stdin)
+    job = lifecycle.create(ctx, prepared.record, partial(_store_inputs, ctx, prepared, stdin))
 
-    def on_queued(refusal: Refusal) -> None:
-        report.waiting(job.files.name, refusal.request.describe(), refusal.describe())
+    def on_queued(queued: Queued) -> None:
+        name, expected = job.files.name, queued.expected
+        if refusal := queued.refusal:
+            place = Place(expected.position, expected.starts_at, expected.start_is_firm)
+            report.waiting(name, refusal.request.describe(), refusal.describe(), place)
+        elif job.record.needs:
+            report.note(f"{name} waits: {records.awaited(job.record)}")
 
     try:
         if not job.record.detached:
             return _run_in_foreground(job, prepared, report, on_queued, no_wait=no_wait)
-        if refusal := _submit(job, prepared, no_wait=no_wait):
-            on_queued(refusal)
+        if queued := _submit(job, prepared, no_wait=no_wait):
+            on_queued(queued)
+        elif job.record.ended:
+            report.note(f"{job.files.name} has ended: {job.record.message}")
         for note in shares.unexpected_notes(job.record.entry.grants or ()):
             report.note(f"its share is booked but not enforced: {note}")
         return None
     finally:
         job.let_go()
+
+
+def _store_inputs(
+    ctx: NodeContext, prepared: Prepared, stdin: bytes | None, files: JobFiles
+) -> None:
+    record, spec = prepared.record, prepared.spec
+    if not record.detached:
+        spec = ctx.executor(record.backend).detached(spec)
+    files.store_inputs(spec, stdin=stdin, sync=record.detached)
+    if prepared.hook:
+        with state_errors(files.shown_path):
+            files.write(HOOK, to_json(prepared.hook), sync=True)
+            files.write(HOOK_DUE, b"")
+    if record.entry.tasks_left:
+        from gpuyard.backends.host import task_files
+
+        task_files.create(files, record.entry.tasks_left, prepared.texts)
 
 
 def _read_stdin() -> bytes:
@@ -164,41 +201,49 @@ def _read_stdin() -> bytes:
     return data
 
 
-def _submit(job: LockedJob, prepared: Prepared, *, no_wait: bool) -> Refusal | None:
+def _submit(job: LockedJob, prepared: Prepared, *, no_wait: bool) -> Queued | None:
     """Start a detached job now, or leave it to the supervisor and return why it waits."""
-    ctx, entry = job.ctx, job.record.entry
+    ctx = job.ctx
     taken: list[Lifeline] = []
 
-    def before_waiting(refusal: Refusal) -> None:
-        if no_wait:
-            raise refusal.error()
+    def before_waiting(ledger: Transaction, refusal: Refusal | None) -> None:
+        check_may_wait(ctx, ledger, refusal, no_wait=no_wait)
         # Taken in the same transaction, or later arrivals would go first until it runs.
         taken.extend(filter(None, [daemon.take(ctx, "supervisor")]))
 
     try:
-        result = schedule_pass(ctx, prepared.inventory, own=entry, before_waiting=before_waiting)
+        if job.record.needs:
+            from gpuyard.backends.host import dependencies
+
+            dependencies.subscribe(job)
+            if job.record.ended:
+                return None
+        result = schedule_pass(
+            ctx, prepared.inventory, own=job.record.entry, before_waiting=before_waiting
+        )
     except BaseException:
         for lifeline in taken:
             lifeline.close()
         lifecycle.cancel(job)
         raise
     for booking in result.bookings:
-        job.record, job.lifeline = replace(job.record, entry=booking.entry), booking.lifeline
+        job.record, job.lifeline = records.booked(job.record, booking.entry), booking.lifeline
         launch.start_detached(job, prepared.spec, booking.inventory, was_queued=False)
+        launch.hand_over(job)
         return None
     job.files.unlock()
     if taken:
         daemon.start(ctx, "supervisor", taken[0])
     else:
         daemon.ensure(ctx, "supervisor")
-    return result.refused[entry.id]
+    return result.queued
 
 
 def _run_in_foreground(
     job: LockedJob,
     prepared: Prepared,
     report: Report,
-    on_queued: Callable[[Refusal], None],
+    on_queued: Callable[[Queued], None],
     *,
     no_wait: bool,
 ) -> int:
@@ -220,7 +265,8 @@ def _run_in_foreground(
     except BaseException:
         lifecycle.cancel(job)
         raise
-    job.record, job.lifeline = replace(job.record, entry=booking.entry), booking.lifeline
+    job.record = records.booked(job.files.with_changes(job.record), booking.entry)
+    job.lifeline = booking.lifeline
     plan = launch.prepared(job, spec, booking.inventory, was_queued=False)
     foreground = HostForeground(job, spec, report.note)
     wait_status = ctx.executor(job.record.backend).attach(plan, foreground)

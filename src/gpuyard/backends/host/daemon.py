@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Literal, NoReturn
@@ -20,16 +21,20 @@ from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.errors import GpuyardError, StartHindered
 from gpuyard.model.text import printable, to_json
 from gpuyard.node.context import NodeContext
-from gpuyard.node.user_folder import HELPER_LOG
+from gpuyard.node.user_folder import HELPER_LOG, HOOKS, NEWS
 from gpuyard.system import descriptors, session, shutdown
 from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
+from gpuyard.system.sysfs import list_names
 
 # Each is a module of this package with `serve(ctx, lifeline)`.
 Role = Literal["keeper", "supervisor"]
+# An idle helper stays this long, so that a loop of short jobs does not start one for each.
+LINGER_SECONDS = 2
 _LOG_BYTES = 1 << 18
 _log_lock = threading.Lock()
 _last_logged = [""]
+_roles: set[Role] = set()
 
 
 def ensure(ctx: NodeContext, role: Role) -> None:
@@ -41,6 +46,49 @@ def ensure(ctx: NodeContext, role: Role) -> None:
         lifeline = take(ctx, role)
     if lifeline:
         start(ctx, role, lifeline)
+
+
+def is_serving(role: Role) -> bool:
+    """Whether this very process is that helper."""
+    return role in _roles
+
+
+def see_to_ends(ctx: NodeContext, *, is_task: bool = False) -> None:
+    """Call the helpers that go on from a job's end: with its array, its dependants or its hook."""
+    folder, lifelines = ctx.user_folder.path, ctx.ledger.lifelines
+    if is_task or list_names(f"{folder}/{NEWS}"):
+        for name in lifelines.named(f"supervisor-{ctx.uid}-"):
+            lifelines.wake(name)
+    if list_names(f"{folder}/{HOOKS}") and not shutdown.may_be_under_way():
+        with suppress(GpuyardError):
+            ensure(ctx, "keeper")
+
+
+def serve_until_idle(
+    ctx: NodeContext,
+    role: Role,
+    lifeline: Lifeline,
+    serve: Callable[[Lifeline], bool],
+    has_work: Callable[[], bool],
+) -> None:
+    """Call `serve` again and again. It says False once it has been idle for long enough."""
+    while serve(lifeline) or (lifeline := _retaken(ctx, role, lifeline, has_work)).fd >= 0:
+        pass
+
+
+def _retaken(
+    ctx: NodeContext, role: Role, lifeline: Lifeline, has_work: Callable[[], bool]
+) -> Lifeline:
+    """Let go, and only then look for work.
+
+    Whoever finds the lifeline free starts another helper, and whoever found it held has already
+    left their work where this look finds it.
+    """
+    lifeline.close()
+    if not has_work():
+        return lifeline
+    with ctx.ledger.transaction():
+        return take(ctx, role) or lifeline
 
 
 def take(ctx: NodeContext, role: Role) -> Lifeline | None:
@@ -128,6 +176,7 @@ def _serve(ctx: NodeContext, role: Role, lifeline: Lifeline) -> NoReturn:
         # It serves many callers, so nothing that was chosen for the first may pass to the others.
         libc.unbind_memory()
         ctx.may_fork = False
+        _roles.add(role)
         import_module(f"gpuyard.backends.host.{role}").serve(ctx, lifeline)
         for thread in threading.enumerate():
             if not (thread.daemon or thread is threading.current_thread()):

@@ -50,15 +50,17 @@ class HostForeground(HostJobView):
 
     def notice(self) -> str:
         with suppress(StateError):
-            return (self.folder.load() or self._job.record).notice
+            return (self.folder.load() or self._job.record).news
         return ""
 
     def request_stop(self, grace_seconds: float | None) -> None:
-        stop.request(self.ctx, self.folder, self._job.record, stop.grace_text(grace_seconds))
+        request = stop.Request(grace_seconds=grace_seconds)
+        stop.tell_keeper(self.ctx, self.folder, self._job.record, request)
 
     def remove(self) -> None:
         if record := self.record():
-            stop.remove(HostJobView(self.ctx, self.folder.name, record), may_abandon=False)
+            stop.stop(job := HostJobView(self.ctx, self.folder.name, record), stop.Request())
+            stop.remove(job, may_abandon=False)
 
     def wait(self) -> Observation:
         return next(seen for seen in self.watch(None) if seen.ended)

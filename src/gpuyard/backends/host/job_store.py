@@ -7,51 +7,69 @@ Only `lifecycle` writes a record.
 import fcntl
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
 
 from gpuyard.backends.host import records
-from gpuyard.backends.host.records import RECORD_VERSION, Record
+from gpuyard.backends.host.records import RECORD_VERSION, Changes, Record
 from gpuyard.executors.folder import LEFTOVERS, STDIN, JobFolder
 from gpuyard.executors.interface import JobSpec
-from gpuyard.ledger.entries import Entry
 from gpuyard.model.errors import StateError
-from gpuyard.model.names import DEFAULT_NAMESPACE, qualify
+from gpuyard.model.names import DEFAULT_NAMESPACE, qualify, split_task
 from gpuyard.model.text import to_json
 from gpuyard.node.context import NodeContext
-from gpuyard.node.user_folder import ACTIVE, FOLDER_FLAGS, GARBAGE, WORKLOADS
+from gpuyard.node.user_folder import ACTIVE, FOLDER_FLAGS, GARBAGE, STARTED, WORKLOADS
 from gpuyard.system.failures import state_errors
 from gpuyard.system.sysfs import list_names, read_text
 
 _STATUS, _SPEC, _SPARE, _DESCRIPTION = "status.json", "order.json", "spare", "workload.json"
 # A request to stop it. It holds a grace period, or ABANDON, or nothing for the job's own period.
 STOP = "stop"
+# What its owner is to read of that request.
+STOP_MESSAGE = "stop-message"
 # End without waiting for the engine.
 ABANDON = "abandon"
 # There once its keeper has brought the record up to date.
 WATCHED = "watched"
+# Its `on_end` command, and a mark that this has yet to run for the coming end.
+HOOK, HOOK_DUE = "hook.json", "hook-due"
+DEPENDANTS = "dependants"
+# In an array's folder, this has a folder for each task that has become a job.
+_TASKS, _CHANGES = "tasks", "changes.json"
 # Ends the name of garbage that an engine may still be adding to.
 UNSURE = ".unsure"
 _SPARE_MARGIN_BYTES = 4096
 _WATCHED_SECONDS, _CLEARING_SECONDS = 10, 5
 
 
+def leaf_of(name: str) -> str:
+    return name.replace("/", "@")
+
+
+def name_of(leaf: str) -> str:
+    return leaf.replace("@", "/")
+
+
+def _listed(ctx: NodeContext, index: str) -> list[str]:
+    with state_errors(ctx.user_folder.shown_path):
+        leaves = os.listdir(f"{ctx.user_folder.path}/{index}")
+    # In one call, since there may be ten thousand.
+    return name_of("\0".join(leaves)).split("\0") if leaves else []
+
+
 def names(ctx: NodeContext, *, active: bool) -> list[str]:
-    """List the caller's jobs. Active ones have an index, so history does not slow commands down."""
-    folder = ctx.user_folder
-    with state_errors(folder.shown_path):
-        found = os.listdir(f"{folder.path}/{ACTIVE if active else WORKLOADS}")
-    return [name.replace("@", "/") for name in found]
+    """List the caller's jobs. Active ones have an index, so history does not slow commands down.
+
+    Only that index has the tasks of arrays.
+    """
+    return _listed(ctx, ACTIVE if active else WORKLOADS)
 
 
-def not_waiting(ctx: NodeContext, entries: Iterable[Entry]) -> list[str]:
-    """List the caller's active jobs, less those that these ledger entries show in the queue."""
-    own = (entry for entry in entries if entry.owner_uid == ctx.uid)
-    waiting = {entry.name for entry in own if entry.waiting and not entry.is_placeholder}
-    return [name for name in names(ctx, active=True) if name not in waiting]
+def started(ctx: NodeContext) -> list[str]:
+    return _listed(ctx, STARTED)
 
 
 def ended(ctx: NodeContext) -> Iterator[tuple[float, str]]:
@@ -68,12 +86,19 @@ def garbage(ctx: NodeContext) -> list[str]:
 
 class JobFiles(JobFolder):
     def __init__(self, ctx: NodeContext, name: str) -> None:
-        name, self._user_folder = qualify(name, DEFAULT_NAMESPACE), ctx.user_folder
-        leaf = name.replace("/", "@")
+        name, self._ctx = qualify(name, DEFAULT_NAMESPACE), ctx
+        self._user_folder, leaf, task = ctx.user_folder, leaf_of(name), split_task(name)
+        place = f"{leaf_of(task[0])}/{_TASKS}/{task[1]}" if task else leaf
         paths = self._user_folder.path, self._user_folder.shown_path
-        super().__init__(name, *(f"{path}/{WORKLOADS}/{leaf}" for path in paths))
-        self.lock_fd = -1
+        super().__init__(name, *(f"{path}/{WORKLOADS}/{place}" for path in paths))
+        self.lock_fd, self.is_task = -1, task is not None
+        self._array = JobFiles(ctx, task[0]) if task else None
         self._marker = f"{self._user_folder.path}/{ACTIVE}/{leaf}"
+        self._started_marker = f"{self._user_folder.path}/{STARTED}/{leaf}"
+
+    @property
+    def origin(self) -> "JobFiles":
+        return self._array or self
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
@@ -127,17 +152,41 @@ class JobFiles(JobFolder):
     def has_record(self) -> bool:
         return self.has(_STATUS)
 
-    def activate(self, spec: JobSpec | None, *, keeps_spec: bool, stdin: bytes | None) -> None:
-        """Put the job in the index of active ones, and store what it was submitted with."""
+    def clear(self) -> None:
+        """Drop what an earlier job of this name has left, apart from its logs."""
         with state_errors(self.shown_path):
-            self.drop(STOP)  # It may have come just after the end of an earlier job of this name.
-            os.close(os.open(self._marker, os.O_CREAT | os.O_WRONLY, 0o600))
-            if spec:
-                self.write(_DESCRIPTION, to_json(spec.workload.described()))
+            for name in list_names(self.path):
+                if name == _TASKS:
+                    self._remove_tasks()
+                elif not name.startswith(("output", _STATUS, LEFTOVERS)):
+                    self.drop(name)
+
+    def store_inputs(self, spec: JobSpec, *, stdin: bytes | None, sync: bool) -> None:
+        """Store what the job was submitted with."""
+        with state_errors(self.shown_path):
+            self.write(_DESCRIPTION, to_json(spec.workload.described()))
             if stdin is not None:
-                self.write(STDIN, stdin, sync=True)
-            if spec and keeps_spec:
-                self.write(_SPEC, to_json(spec), sync=True)
+                self.write(STDIN, stdin, sync=sync)
+            self.write(_SPEC, to_json(spec), sync=sync)
+            if spec.workload.array is not None:
+                os.mkdir(f"{self.path}/{_TASKS}", 0o700)
+
+    def mark_active(self) -> None:
+        with state_errors(self.shown_path), suppress(FileExistsError):
+            os.mknod(self._marker)
+
+    def mark_started(self) -> None:
+        with state_errors(self.shown_path), suppress(FileExistsError):
+            os.mknod(self._started_marker)
+
+    def mark_queued(self) -> None:
+        self.drop(WATCHED)
+        with suppress(FileNotFoundError):
+            os.unlink(self._started_marker)
+
+    @property
+    def is_active(self) -> bool:
+        return os.path.exists(self._marker)
 
     def save(self, record: Record, *, sync: bool = True) -> None:
         """Store the record, and set space aside for the last one, which must fit on a full disk."""
@@ -162,9 +211,9 @@ class JobFiles(JobFolder):
             os.fsync(file.fileno())
 
     def deactivate(self) -> None:
-        """Drop an ended job from the index, and the environment that was stored for it."""
-        for name in (_SPEC, STDIN, STOP, WATCHED):
-            self.drop(name)
+        """Drop an ended job from the indexes."""
+        self.drop_stop_request()
+        self.mark_queued()
         with suppress(FileNotFoundError):
             os.unlink(self._marker)
 
@@ -180,19 +229,58 @@ class JobFiles(JobFolder):
         with state_errors(self.shown_path):
             # The status first: without it, what a crash leaves here is no job.
             for name in sorted(set(list_names(self.path)) - kept, key=lambda x: x != _STATUS):
-                self.drop(name)
+                self._remove_tasks() if name == _TASKS else self.drop(name)
             self.deactivate()
             if not kept:
                 with suppress(FileNotFoundError):
                     os.rmdir(self.path)
 
+    def _remove_tasks(self) -> None:
+        for task_id in list_names(f"{self.path}/{_TASKS}"):
+            JobFiles(self._ctx, f"{self.name}[{task_id}]").remove()
+        os.rmdir(f"{self.path}/{_TASKS}")
+
     def stop_request(self) -> str | None:
         return read_text(f"{self.path}/{STOP}")
+
+    def stop_message(self) -> str | None:
+        return read_text(f"{self.path}/{STOP_MESSAGE}")
+
+    def drop_stop_request(self) -> None:
+        self.drop(STOP)
+        self.drop(STOP_MESSAGE)
+
+    def log_path(self, record: Record) -> str | None:
+        """Return the file that has the latest attempt's output, or an array's folder of tasks."""
+        from gpuyard.executors import log_files
+
+        if record.output:
+            from gpuyard.model.arrays import output_of
+
+            return output_of(record.output, record.task.id) if record.task else record.output
+        name = _TASKS if record.array else log_files.name_of(record.attempt)
+        is_written_here = record.detached and not record.containers and not record.needs
+        return f"{self.shown_path}/{name}" if is_written_here or self.has(name) else None
+
+    def load_changes(self) -> Changes | None:
+        changes: Changes | None = self.load_json(_CHANGES, Changes) if self.has(_CHANGES) else None
+        return changes
+
+    def save_changes(self, changes: Changes) -> None:
+        with state_errors(self.shown_path):
+            self.write(_CHANGES, msgspec.json.encode(changes), sync=True)
+
+    def with_changes(self, record: Record) -> Record:
+        """Lay over a record what has been changed of its job, and first of that job's array."""
+        for files in dict.fromkeys((self.origin, self)):
+            if changes := files.load_changes():
+                record = records.with_changes(record, changes)
+        return record
 
     def wait_until_watched(self, seconds: float = _WATCHED_SECONDS) -> bool:
         """Wait for a moment until a keeper has the job, or it has ended. False if neither comes."""
         deadline = time.monotonic() + seconds
-        while os.path.exists(self._marker) and not self.has(WATCHED):
+        while self.is_active and not self.has(WATCHED):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)
@@ -208,7 +296,7 @@ class JobFiles(JobFolder):
         with state_errors(self.shown_path):
             try:
                 with open(f"{self.path}/{_STATUS}", "rb", buffering=0) as file:
-                    return self.decode(file.read())
+                    return self.with_changes(self.decode(file.read()))
             except FileNotFoundError:
                 return None
 
@@ -234,14 +322,17 @@ class JobFiles(JobFolder):
             return None
 
     def load_spec(self) -> JobSpec:
-        spec: JobSpec = self._load_json(_SPEC, JobSpec)
+        spec: JobSpec = self.origin.load_json(_SPEC, JobSpec)
         return spec
+
+    def has_spec(self) -> bool:
+        return self.origin.has(_SPEC)
 
     def load_description(self) -> Any:
         """Return the workload as it was submitted, with its secrets masked."""
-        return self._load_json(_DESCRIPTION, dict) if self.has(_DESCRIPTION) else None
+        return self.origin.load_json(_DESCRIPTION, dict) if self.origin.has(_DESCRIPTION) else None
 
-    def _load_json(self, name: str, kind: type) -> Any:
+    def load_json(self, name: str, kind: type) -> Any:
         import json
 
         try:

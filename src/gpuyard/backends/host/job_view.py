@@ -21,6 +21,22 @@ CHECK_SECONDS = 0.1
 _RECONCILE_SECONDS = 2
 
 
+def current_record(ctx: NodeContext, files: JobFiles, job_id: str | None = None) -> Record | None:
+    """Return the record of a job, also of a task that is yet to become one."""
+    if not files.is_task:
+        return files.load_of(job_id) if job_id else files.load()
+    from gpuyard.backends.host.arrays import Array
+
+    try:
+        array, position = Array.of_task(ctx, files.name)
+    except NotFound:
+        if job_id:
+            return None
+        raise
+    record = array.shown_at(position)
+    return record if job_id in (None, record.entry.id) else None
+
+
 class HostJobView:
     """An executor's `JobView` of the job that `first` is a record of."""
 
@@ -32,7 +48,7 @@ class HostJobView:
     def record(self) -> Record | None:
         """Return its latest record. None once it has been removed, or replaced by another job."""
         self._reconcile_if_due()
-        return self.folder.load_of(self.id)
+        return current_record(self.ctx, self.folder, self.id)
 
     def observe(self) -> Observation | None:
         record = self.record()
@@ -46,7 +62,7 @@ class HostJobView:
         names = {grant.container for grant in record.entry.grants or ()}
         loaded = {name: shares.load(self.ctx, record.entry, name) for name in names}
         on_disk = {name: share for name, share in loaded.items() if share}
-        return launch.granted_to(record, self.ctx.inventory(), on_disk)
+        return launch.granted_to(self.ctx, record, self.ctx.inventory(), on_disk)
 
     def pause(self, record: Record, longest_seconds: float) -> None:
         """Sleep until something may have changed."""
@@ -70,13 +86,21 @@ class HostJobView:
         try:
             while True:
                 record = self.record() or self._last_record(last_record_fd)
-                yield record.observation
+                yield self._observation(record)
                 if (left_seconds := deadline - time.monotonic()) <= 0:
                     return
                 self.pause(record, left_seconds)
         finally:
             if last_record_fd is not None:
                 os.close(last_record_fd)
+
+    def _observation(self, record: Record) -> Observation:
+        if record.array and not record.ended:
+            from gpuyard.backends.host import task_files
+
+            if task_files.states(self.folder).strip(task_files.PENDING):
+                return Observation("running", was_ready=True)
+        return record.observation
 
     def _last_record(self, fd: int | None) -> Record:
         data = b"" if fd is None else os.pread(fd, os.fstat(fd).st_size, 0).strip()

@@ -4,13 +4,15 @@ One process for each user and session keeps all of that user's jobs, each on a t
 nothing that a job needs, so it can be killed at any moment, and the next command replaces it.
 """
 
+import math
 import threading
 import time
 from contextlib import suppress
 
+from msgspec import ValidationError
 from msgspec.structs import replace
 
-from gpuyard.backends.host import daemon, garbage, job_store, lifecycle, records, revive
+from gpuyard.backends.host import daemon, garbage, job_store, lifecycle, records, repeats, revive
 from gpuyard.backends.host.job_store import ABANDON, JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.monitor import Monitor
@@ -22,20 +24,23 @@ from gpuyard.model.statuses import (
     CLIENT_KILLED,
     CUT_SHORT_EXIT_CODE,
     EVICTIONS,
+    PREEMPTED,
     STOPPED,
     Observation,
     overdue,
 )
 from gpuyard.node.context import NodeContext
+from gpuyard.node.user_folder import HOOKS
 from gpuyard.system import session
+from gpuyard.system.sysfs import list_names
 
 # Events do the waking. These cover an engine that sends none, and what is due after a time.
 _SETTLED_SECONDS, _UNSETTLED_SECONDS = 5, 1
-_RETRY_SECONDS, _IDLE_SECONDS = 5, 30
+_RETRY_SECONDS, _IDLE_SECONDS, _SUPERVISOR_CHECK_SECONDS = 5, 30, 2
 # For how long the containers of an abandoned job are removed if their engine comes back.
 _LINGER_SECONDS = 86400
 # The ends that are the keeper's doing, and not the job's own.
-_DECIDED = (*EVICTIONS, STOPPED.reason)
+_DECIDED = (*EVICTIONS, STOPPED.reason, PREEMPTED.reason)
 _ABANDONED = Observation("failed", "given up while its engine was down", reason="lost")
 _RELEASED = Observation("failed", "it had ended, and its devices were released", reason="lost")
 
@@ -45,8 +50,9 @@ class Keeper:
 
     def __init__(self, job: LockedJob, task: Task) -> None:
         self._job, self._task = job, task
-        self._monitor = Monitor(job)
+        self._monitor = Monitor(job, task)
         self._is_booked = False
+        self._seconds_until_warning = self._longest_grace_seconds = math.inf
         # Kept for a state folder that is deleted.
         self._spec: JobSpec | None = None
         self._first_lifeline = job.lifeline
@@ -64,6 +70,8 @@ class Keeper:
                     end = seen
                     if end.reason in _DECIDED:
                         lifecycle.begin_ending(job, end)
+                    if end.reason == PREEMPTED.reason:
+                        self._give_notice()
                     if self._task.is_running():
                         lifecycle.mark_watched(job)
                     return self._finish(self._task.stop(end, self._grace_seconds))
@@ -73,8 +81,16 @@ class Keeper:
                 self._task.wait(_UNSETTLED_SECONDS)
                 continue
             self._publish(seen)
-            seconds = _SETTLED_SECONDS if seen.state == "running" else _UNSETTLED_SECONDS
-            self._task.wait(min(seconds, self._monitor.seconds_until_due, job.record.seconds_left))
+            seconds: float = _SETTLED_SECONDS if seen.state == "running" else _UNSETTLED_SECONDS
+            seconds = min(seconds, self._monitor.seconds_until_due, job.record.seconds_left)
+            self._task.wait(min(seconds, self._seconds_until_warning))
+
+    def _give_notice(self) -> None:
+        from gpuyard.backends.host import preemption
+
+        lifecycle.mark_watched(self._job)
+        self._longest_grace_seconds = preemption.grace_seconds(self._job.record)
+        preemption.give_notice(self._job, self._task)
 
     def finish_if_ended(self) -> bool:
         """End a job of which nothing runs any more, without watching it. False if it has not."""
@@ -87,6 +103,8 @@ class Keeper:
     def _step(self) -> Observation:
         job, monitor = self._job, self._monitor
         own_end = self._task.poll()
+        with suppress(StateError):
+            job.record = job.files.with_changes(job.record)
         if end := job.record.ending or own_end:
             return end
         if job.files.stop_request() is not None:
@@ -97,22 +115,35 @@ class Keeper:
             return _RELEASED
         if not job.record.seconds_left:
             return overdue(job.record.entry.time_limit_seconds or 0)
+        if (job.record.warn_signal or job.record.entry.preemptible) and self._is_preempted():
+            return PREEMPTED
         job.ctx.ledger.note_alive(job.record.entry.id)
         try:
             monitor.check_if_due()
         except GpuyardError as error:  # The next look may find the ledger mended.
             daemon.log(job.ctx, f"{job.files.name} could not be checked", error)
         if eviction := monitor.eviction:
-            if eviction.reason == "outside_grant":
+            if eviction.reason != "over_share":
                 self._task.tell(eviction.message)
             return eviction
         seen = self._task.advance()
         return replace(seen, message=monitor.complaint) if seen.state == "running" else seen
 
+    def _is_preempted(self) -> bool:
+        """Send the warning of its time limit if that is due, and say whether it must give way."""
+        from gpuyard.backends.host import preemption
+
+        preemption.warn_if_due(self._job, self._task)
+        seconds = preemption.seconds_until_warning(self._job.record)
+        self._seconds_until_warning = seconds if seconds > 0 else math.inf
+        if self._job.record.warn_signal and not self._job.record.was_warned and seconds <= 0:
+            self._seconds_until_warning = 0
+        return preemption.must_give_way(self._job)
+
     def _keeps_booking(self) -> bool:
         """Check once that the booking is there. It may have been lost while nobody kept it."""
         if not self._is_booked:
-            if self._job.record.detached:  # No other has a stored spec.
+            if self._job.record.detached and not self._job.record.task:
                 with suppress(StateError):
                     self._spec = self._job.files.load_spec()
             with suppress(StateError):
@@ -131,15 +162,17 @@ class Keeper:
                 self._task.moved_to(job.files, job.lifeline.fd)
 
     def _publish(self, seen: Observation) -> None:
-        job, told = self._job, self._job.record.notice
+        job, told = self._job, self._job.record.news
         lifecycle.publish(job, seen, self._monitor.noted_in(job.record))
         lifecycle.mark_watched(job)
-        if job.record.notice != told:
-            self._task.tell(job.record.notice)
+        if job.record.news not in (told, ""):
+            self._task.tell(job.record.news)
 
     def _grace_seconds(self) -> float:
         asked = self._job.files.stop_request()
-        return float(asked) if asked and asked != ABANDON else self._job.record.grace_seconds
+        if asked and asked != ABANDON:
+            return float(asked)
+        return min(self._job.record.grace_seconds, self._longest_grace_seconds)
 
     def _finish(self, end: Observation) -> Observation:
         job = self._job
@@ -147,19 +180,33 @@ class Keeper:
             end = replace(end, exit_code=end.exit_code or CUT_SHORT_EXIT_CODE)
         job.record = self._monitor.closed_in(job.record)
         self._task.close()
+        if job.record.containers:
+            self._save_log(end)
         lifecycle.finish(job, end)
         self._first_lifeline.close()
         with suppress(GpuyardError):
-            if job.record.remove_when_ended:
+            if job.record.remove_when_ended or (job.record.task and job.record.containers):
                 garbage.collect(job.ctx)
-            if end.reason != "shutdown":  # Or the queue would start while the host goes down.
+            # After a shutdown's SIGTERM, the queue would start while the host goes down.
+            if end.reason != "shutdown" and not daemon.is_serving("supervisor"):
                 revive.revive_supervisor(job.ctx, job.ctx.ledger.read())
         return end
+
+    def _save_log(self, end: Observation) -> None:
+        """Copy the log out of containers that will not stay, or that a hook needs a file of."""
+        job, record = self._job, self._job.record
+        is_repeated = job.files.stop_request() is None and repeats.after(record, end)
+        if (is_repeated or record.task or record.has_hook) and end is not _ABANDONED:
+            with suppress(GpuyardError, OSError):
+                job.ctx.executor(record.backend).save_log(job.files, record.attempt)
+                if record.task and not is_repeated:  # A sweep would leave thousands of containers.
+                    job.files.discard_leftovers()
 
 
 def recovered(job: LockedJob) -> Task:
     """Take the lifeline of a job that has started, and its task from its executor."""
-    lifecycle.hold(job)
+    if job.lifeline.fd < 0:
+        lifecycle.hold(job)
     record = job.record
     known = Recovery(
         id=record.entry.id,
@@ -177,47 +224,90 @@ def recovered(job: LockedJob) -> Task:
 
 def can_be_kept(record: Record) -> bool:
     """Whether this process can watch the job. It cannot see into another PID namespace."""
-    main = record.entry.holder.main
-    return record.is_live and (main is None or main.is_local or main.liveness() == "dead")
+    first = record.entry.holder.first
+    return record.is_live and (first is None or first.is_local or first.liveness() == "dead")
 
 
 def serve(ctx: NodeContext, lifeline: Lifeline) -> None:
     """Keep every job that nobody answers for, and return when none is left."""
-    kept: set[str] = set()
-    # After an upgrade, new jobs are for a keeper that runs the new code.
-    while not ctx.user_folder.is_deleted and session.installation() == session.LOADED_FROM:
+    daemon.serve_until_idle(ctx, "keeper", lifeline, _Service(ctx).step, lambda: _has_work(ctx))
+
+
+class _Service:
+    def __init__(self, ctx: NodeContext) -> None:
+        self._ctx, self._busy_at = ctx, time.monotonic()
+        self._kept: set[str] = set()
+        # When the supervisor that it has seen was first found to be gone.
+        self._has_seen_supervisor, self._missed_at = False, math.inf
+
+    def step(self, lifeline: Lifeline) -> bool:
+        ctx, kept = self._ctx, self._kept
+        if _is_outdated(ctx):
+            return False
         lifeline.drain()
         for job in _unattended(ctx, kept):
             kept.add(job.files.name)
             threading.Thread(target=_keep, args=(job, kept)).start()
+        self._start_hooks()
+        is_guarding = self._guard_supervisor()
         if kept:
-            lifeline.wait(_IDLE_SECONDS)
-            continue
-        # Let go before the last look: whoever hands a job over after that starts another keeper.
-        lifeline.close()
-        if not _has_unattended(ctx):
-            break
-        with ctx.ledger.transaction():
-            if (retaken := daemon.take(ctx, "keeper")) is None:
-                break
-        lifeline = retaken
-    lifeline.close()
+            self._busy_at = time.monotonic()
+        seconds = daemon.LINGER_SECONDS - (time.monotonic() - self._busy_at)
+        if is_guarding or kept:
+            seconds = _SUPERVISOR_CHECK_SECONDS if is_guarding else _IDLE_SECONDS
+        if seconds <= 0:
+            return False
+        was_keeping = bool(kept)
+        lifeline.wait(seconds)
+        if was_keeping:
+            self._busy_at = time.monotonic()
+        return True
+
+    def _start_hooks(self) -> None:
+        if list_names(f"{self._ctx.user_folder.path}/{HOOKS}"):
+            from gpuyard.backends.host import hooks
+
+            self._busy_at = time.monotonic()
+            try:
+                hooks.start_due(self._ctx)
+            except (OSError, ValueError, ValidationError) as error:
+                daemon.log(self._ctx, "a hook did not start", error)
+
+    def _guard_supervisor(self) -> bool:
+        """Replace a supervisor that was killed, and say whether there is one to look after.
+
+        It must have been gone for a while: a shutdown's SIGTERM reaches it a moment before us.
+        """
+        ctx, now = self._ctx, time.monotonic()
+        if ctx.ledger.lifelines.is_held(ctx.helper_lifeline("supervisor")):
+            self._has_seen_supervisor, self._missed_at = True, math.inf
+        elif self._has_seen_supervisor:
+            self._missed_at = min(self._missed_at, now)
+            if now - self._missed_at >= _SUPERVISOR_CHECK_SECONDS:
+                self._has_seen_supervisor, self._missed_at = False, math.inf
+                with suppress(GpuyardError):
+                    revive.revive_supervisor(ctx, ctx.ledger.read())
+        return self._has_seen_supervisor
 
 
-def _has_unattended(ctx: NodeContext) -> bool:
+def _is_outdated(ctx: NodeContext) -> bool:
+    """Whether new work is for another keeper: after an upgrade, one that runs the new code."""
+    return ctx.user_folder.is_deleted or session.installation() != session.LOADED_FROM
+
+
+def _has_work(ctx: NodeContext) -> bool:
+    if _is_outdated(ctx):
+        return False
     found = _unattended(ctx, set())
     for job in found:
         job.let_go()
-    return bool(found)
+    return bool(found or list_names(f"{ctx.user_folder.path}/{HOOKS}"))
 
 
 def _unattended(ctx: NodeContext, kept: set[str]) -> list[LockedJob]:
     """Lock and return the running jobs that no process answers for."""
-    entries = []
-    with suppress(StateError):
-        entries = ctx.ledger.stored()
     found = []
-    for name in set(job_store.not_waiting(ctx, entries)) - kept:
+    for name in set(job_store.started(ctx)) - kept:
         files = JobFiles(ctx, name)
         with suppress(StateError):
             if not ((record := files.load()) and can_be_kept(record) and files.try_lock()):

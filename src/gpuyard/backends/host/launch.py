@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpuyard.access.allocation import allowed_env
 from gpuyard.access.shares import Share
-from gpuyard.backends.host import daemon, garbage, lifecycle
+from gpuyard.backends.host import daemon, garbage, lifecycle, programs
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.records import Record
 from gpuyard.executors.interface import Granted, Handle, JobSpec, Launch, MayHaveStarted, Plan
@@ -21,8 +21,14 @@ from gpuyard.node.context import NodeContext
 _HANDOVER_SECONDS = 3
 
 
-def granted_to(record: Record, inventory: Inventory, by_container: dict[str, Share]) -> Granted:
-    entry = record.entry
+def granted_to(
+    ctx: NodeContext, record: Record, inventory: Inventory, by_container: dict[str, Share]
+) -> Granted:
+    entry, task = record.entry, None
+    if record.task:
+        from gpuyard.backends.host.arrays import task_of
+
+        task = task_of(ctx, record)
     return Granted(
         id=entry.id,
         name=entry.name,
@@ -33,6 +39,7 @@ def granted_to(record: Record, inventory: Inventory, by_container: dict[str, Sha
         device_variables=record.terms.device_variables,
         shares=by_container,
         env=allowed_env(entry.requests[0]),
+        task=task,
     )
 
 
@@ -44,7 +51,7 @@ def plan_for(ctx: NodeContext, record: Record, spec: JobSpec, inventory: Invento
         gpus = container.gpus or NO_GPUS
         if share := shares.plan_share(ctx, record.entry, record.terms, own, gpus, inventory):
             planned[container.name] = share
-    return ctx.executor(record.backend).plan(spec, granted_to(record, inventory, planned))
+    return ctx.executor(record.backend).plan(spec, granted_to(ctx, record, inventory, planned))
 
 
 def refuse_unenforced(spec: JobSpec, obstacles: Mapping[str, str]) -> None:
@@ -57,7 +64,8 @@ def prepared(job: LockedJob, spec: JobSpec, inventory: Inventory, *, was_queued:
     ctx = job.ctx
     try:
         entry, inventory = partitions.provide(ctx, job.record.entry, inventory)
-        job.record = replace(job.record, entry=entry)
+        has_changed = programs.has_changed(job.record.script)
+        job.record = replace(job.record, entry=entry, script_has_changed=has_changed)
         plan = plan_for(ctx, job.record, spec, inventory)
         for share in plan.shares.values():
             shares.create(ctx, share, in_container=ctx.executor(entry.backend).runs_containers)
@@ -95,25 +103,30 @@ def start(
 def start_detached(
     job: LockedJob, spec: JobSpec, inventory: Inventory, *, was_queued: bool
 ) -> None:
+    """Start a booked job. The caller then has to `hand_over`, unless this fails."""
     plan = prepared(job, spec, inventory, was_queued=was_queued)
     executor = job.ctx.executor(job.record.backend)
     start(job, spec, lambda launch: executor.start(plan, launch), was_queued=was_queued)
-    hand_over(job)
+
+
+def call_helpers(job: LockedJob) -> None:
+    """Have the keeper take a job that is not locked. If that fails, the next command does it."""
+    with suppress(GpuyardError):
+        daemon.ensure(job.ctx, "keeper")
+        if job.record.entry.needs_keeper:
+            daemon.ensure(job.ctx, "supervisor")  # It replaces a keeper that is killed.
 
 
 def hand_over(job: LockedJob) -> None:
-    """Leave a started job to the keeper. If none comes of this, the next command starts one."""
+    """Leave a started job to the keeper."""
     job.files.unlock()
-    with suppress(GpuyardError):
-        daemon.ensure(job.ctx, "keeper")
-        if job.record.entry.needs_keeper:  # It replaces a keeper that is killed.
-            daemon.ensure(job.ctx, "supervisor")
-        if job.lifeline.claim_fds and job.record.entry.holder.engine:
-            # No process of a container's can hold its claims.
-            job.files.wait_until_watched()
-        elif job.ctx.may_fork and job.record.detached:
-            # Until then nobody could restore it, if the next command deleted the state folder.
-            job.files.wait_until_watched(_HANDOVER_SECONDS)
+    call_helpers(job)
+    if job.lifeline.claim_fds and job.record.entry.holder.engine:
+        # No process of a container's can hold its claims.
+        job.files.wait_until_watched()
+    elif job.ctx.may_fork and job.record.detached:
+        # Until then nobody could restore it, if the next command deleted the state folder.
+        job.files.wait_until_watched(_HANDOVER_SECONDS)
     job.lifeline.close()
 
 

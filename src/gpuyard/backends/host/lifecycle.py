@@ -2,47 +2,47 @@
 
     queued -> starting -> running <-> unhealthy -> succeeded, failed or stopped
 
-From any live state a job can go back to `queued`, as a new attempt.
+A restart, a retry, a preemption and a rerun all take a job back to `queued`, as a new attempt.
+An array stays `queued` until it ends. Each of its tasks is a job.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from msgspec.structs import asdict, replace
 
-from gpuyard.backends.host.job_store import STOP, WATCHED, JobFiles
-from gpuyard.backends.host.records import Record
+from gpuyard.backends.host import daemon, repeats
+from gpuyard.backends.host.job_store import DEPENDANTS, HOOK_DUE, STOP, WATCHED, JobFiles
+from gpuyard.backends.host.records import Changes, Need, Record
 from gpuyard.executors import log_files
 from gpuyard.executors.interface import Handle, JobSpec
 from gpuyard.ledger import claims
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.ledger.lifelines import Lifeline
-from gpuyard.model.containers import parse_restart
+from gpuyard.ledger.turns import Turn
 from gpuyard.model.errors import GpuyardError, InvalidField, StateError
 from gpuyard.model.statuses import (
-    CRASH_LOOP_FAILURES,
     ENDED_STATES,
-    EVICTIONS,
+    PREEMPTED,
+    STOPPED,
+    ContainerStatus,
     Observation,
-    Reason,
     State,
 )
 from gpuyard.model.text import valid_unicode
 from gpuyard.node import partitions, shares
 from gpuyard.node.context import NodeContext
+from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import boot_id
 
 _LIVE: tuple[State, ...] = ("starting", "running", "unhealthy")
 _NEXT: dict[State, tuple[str, ...]] = {
-    "queued": ("queued", "starting", "failed", "stopped"),
+    "queued": ("queued", "starting", *ENDED_STATES),
+    **dict.fromkeys(("succeeded", "failed", "stopped"), ("queued",)),
     **dict.fromkeys(_LIVE, ("queued", *_LIVE, *ENDED_STATES)),
 }
 _LONGEST_MESSAGE = 1000
-# The pause before another try doubles with each failure in a row.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 30
-# An attempt that lasted this long was no part of a crash loop.
-_STEADY_SECONDS = 60
 
 
 class LockedJob:
@@ -76,8 +76,8 @@ def _moved(record: Record, seen: Observation) -> Record:
     )
 
 
-def create(ctx: NodeContext, record: Record, spec: JobSpec, stdin: bytes | None) -> LockedJob:
-    """Claim the job's name, and store it as queued."""
+def create(ctx: NodeContext, record: Record, store_inputs: Callable[[JobFiles], None]) -> LockedJob:
+    """Claim the job's name, have `store_inputs` fill its folder, and store it as queued."""
     files = JobFiles(ctx, record.entry.name)
     if not (files.make() and _is_free(files)):
         files.unlock()
@@ -89,7 +89,9 @@ def create(ctx: NodeContext, record: Record, spec: JobSpec, stdin: bytes | None)
     # The logs of a job that this one replaces are its earlier attempts.
     record = replace(record, attempt=log_files.latest_attempt(files) + 1)
     try:
-        files.activate(spec, keeps_spec=record.detached, stdin=stdin)
+        files.clear()
+        files.mark_active()
+        store_inputs(files)
         files.save(record)
     except BaseException:
         files.remove()
@@ -98,10 +100,23 @@ def create(ctx: NodeContext, record: Record, spec: JobSpec, stdin: bytes | None)
     return LockedJob(ctx, files, record)
 
 
+def create_task(ctx: NodeContext, files: JobFiles, record: Record, old: Record | None) -> LockedJob:
+    """Store a task as queued, in its folder that the caller has locked."""
+    if old:
+        files.clear()
+        record = replace(record, attempt=old.attempt + old.has_run, is_repeat=old.has_run)
+    files.mark_active()
+    # Its start syncs it. Until then a power cut only makes it pending again.
+    files.save(record, sync=False)
+    return LockedJob(ctx, files, record)
+
+
 def _is_free(files: JobFiles) -> bool:
     """Whether the name can be taken. A process in the foreground leaves nothing to keep."""
     with suppress(StateError):
         old = files.load()
+        if old and old.ended and files.is_active:
+            return False  # Its hook and its dependants have yet to be seen to.
         return old is None or (old.ended and not old.detached and not old.containers)
     return False
 
@@ -122,6 +137,7 @@ def commit(job: LockedJob, handle: Handle, obstacles: Mapping[str, str]) -> None
         entry=entry,
         started_at=record.started_at or time.time(),
     )
+    job.files.mark_started()
     job.files.save(started)
     job.record = started
 
@@ -150,6 +166,12 @@ def begin_ending(job: LockedJob, end: Observation) -> None:
         job.record = replace(job.record, ending=end)
         with suppress(StateError):
             job.files.save(job.record, sync=False)
+
+
+def note_warning(job: LockedJob, *, was_warned: bool) -> None:
+    job.record = replace(job.record, was_warned=was_warned)
+    with suppress(StateError):
+        job.files.save(job.record, sync=False)
 
 
 def mark_watched(job: LockedJob) -> None:
@@ -188,42 +210,55 @@ def rebook(job: LockedJob, handle: Handle | None = None) -> None:
 def restore(job: LockedJob, ctx: NodeContext, spec: JobSpec | None) -> None:
     """Make a running job's record and booking again, in a state folder that was deleted."""
     files = JobFiles(ctx, job.record.entry.name)
+    if files.is_task:  # Its array is lost, so only its booking can be made again.
+        job.ctx = ctx
+        hold(job)
+        return rebook(job)
     if not files.make():
         raise StateError(f"the name {files.name} has been taken since")
-    files.activate(spec, keeps_spec=job.record.detached, stdin=None)
+    files.mark_active()
+    files.mark_started()
+    if spec:
+        files.store_inputs(spec, stdin=None, sync=True)
     files.save(job.record)
     job.files.unlock()
     job.ctx, job.files = ctx, files
     hold(job)
-    rebook(job)
+    return rebook(job)
 
 
 def finish(job: LockedJob, end: Observation) -> None:
-    """End an attempt. The job ends with it, unless its policy is to restart."""
+    """End an attempt. The job ends with it, unless it is to run again."""
     job.record = replace(job.record, entry=_as_booked(job))
+    is_stopped = job.files.stop_request() is not None
     if end.reason == "postponed":  # Its executor knows that nothing of it has run.
         if not job.record.restarts:
             job.record = replace(job.record, started_at=None, started_boot_seconds=None)
-        if job.files.stop_request() is None:
+        if not is_stopped:
             with suppress(StateError):
                 return postpone(job, end.message)
         end = replace(end, reason="cannot_start")
-    if _restarts_after(job, end):
+    if not is_stopped and (again := repeats.after(job.record, end)):
         with suppress(StateError):
-            return _restart(job, end)
+            return _requeue(job, again)
+    if is_stopped and end.reason == PREEMPTED.reason:
+        end = replace(STOPPED, exit_code=end.exit_code, containers=end.containers, ports=())
+    if end.state == "stopped" and (message := job.files.stop_message()):
+        end = replace(end, message=message, reason=STOPPED.reason)
     ended = replace(_moved(job.record, end), ended_at=end.ended_at or time.time())
 
     def record_end() -> None:
         with suppress(StateError):  # The next command then finds it gone.
             job.files.save_last(ended)
-            retire(job.files, ended)
+            retire(job.ctx, job.files, ended)
 
     job.record = ended
     claims.withdraw(job.lifeline.claim_fds)
     job.ctx.ledger.release(ended.entry.id, record_end)
     if ended.detached:  # Only now, so that no waiter waits for the disk.
         job.files.sync_record()
-    return _clear_up(job)
+    _clear_up(job)
+    return daemon.see_to_ends(job.ctx, is_task=bool(ended.task))
 
 
 def _as_booked(job: LockedJob) -> Entry:
@@ -236,13 +271,33 @@ def _as_booked(job: LockedJob) -> Entry:
     return entry
 
 
-def retire(files: JobFiles, record: Record) -> None:
-    """Drop what an ended job no longer needs, which with `--rm` is all of it."""
+def retire(ctx: NodeContext, files: JobFiles, record: Record) -> None:
+    """Pass a job's end on, and drop what it no longer needs. Safe to repeat after a crash."""
+    with state_errors(files.shown_path):
+        _tell_dependants(ctx, files, record.state)
+        if record.has_hook:
+            from gpuyard.backends.host import hooks
+
+            hooks.make_due(ctx, files, record)
+        if record.task or record.array:
+            from gpuyard.backends.host import task_files
+
+            task_files.note_end(files, record)
+    is_forgotten = record.remove_when_ended
+    if record.keeps_failure and record.state != "succeeded":
+        is_forgotten = False
     # A foreground `run` is still reading the output, and removes the job itself.
-    if record.remove_when_ended and not (record.client and record.client.liveness() == "alive"):
+    if is_forgotten and not (record.client and record.client.liveness() == "alive"):
         files.remove()
     else:
         files.deactivate()
+
+
+def _tell_dependants(ctx: NodeContext, files: JobFiles, state: str | None) -> None:
+    if files.has(DEPENDANTS):
+        from gpuyard.backends.host import news
+
+        news.announce(ctx, files, state or news.REMOVED)
 
 
 def _clear_up(job: LockedJob) -> None:
@@ -253,79 +308,92 @@ def _clear_up(job: LockedJob) -> None:
     partitions.sweep(job.ctx)
 
 
-def _restarts_after(job: LockedJob, end: Observation) -> bool:
-    record = job.record
-    policy, most_restarts = parse_restart(record.restart)
-    if not record.is_live or end.state == "stopped" or end.reason in EVICTIONS:
-        return False
-    if job.files.stop_request() is not None or not record.seconds_left:
-        return False
-    if policy == "on-failure":
-        # A shutdown is no failure of the job's, so it uses up no restart.
-        is_spent = 0 < most_restarts <= record.restarts and end.reason != "shutdown"
-        return end.state == "failed" and not is_spent
-    return policy == "always"
-
-
-def _restart(job: LockedJob, end: Observation) -> None:
-    record = job.record
-    is_own_doing = end.reason != "shutdown"
-    is_short = time.time() - (record.entry.granted_at or 0) < _STEADY_SECONDS
-    failures = (record.failures * is_short + 1) * is_own_doing
-    reason: Reason = "crash_loop" if failures >= CRASH_LOOP_FAILURES else "restarting"
-    why = end.message or f"exited with status {end.exit_code}"
-    again = replace(
-        record,
-        attempt=record.attempt + 1,
-        restarts=record.restarts + is_own_doing,
-        failures=failures,
-    )
-    message = f"{'crash loop: ' * (reason == 'crash_loop')}it will restart: {why}"
-    _requeue(job, again, Observation("queued", message, end.exit_code, reason=reason))
-
-
 def postpone(job: LockedJob, cause: str) -> None:
     """Put a job of which nothing has run back in the queue. If this fails, `reconcile` does it."""
-    record = replace(job.record, failures=job.record.failures + 1)
-    _requeue(
-        job, record, Observation("queued", f"it will be tried again: {cause}", reason="postponed")
-    )
+    _requeue(job, repeats.postponed(job.record, cause))
 
 
-def _requeue(job: LockedJob, record: Record, seen: Observation) -> None:
-    """Give up the booking and wait again, in the place that the job had, after a pause."""
-    pause_seconds = _FIRST_PAUSE_SECONDS * 2 ** min(max(record.failures - 1, 0), 10)
+def reopen(job: LockedJob, needs: tuple[Need, ...]) -> None:
+    """Queue a job that has ended as a new attempt, detached and at the back of the queue.
+
+    Of an array that has not ended, this only begins a new round for its pending tasks.
+    """
+    record, files = job.record, job.files
+    if not record.ended:
+        job.record = replace(record, attempt=record.attempt + 1)
+        return files.save(job.record)
+    retire(job.ctx, files, replace(record, array=None))
+    with state_errors(files.shown_path):
+        files.save_changes(replace(files.load_changes() or Changes(), hold=None))
+        if record.has_hook:
+            files.write(HOOK_DUE, b"")
+    files.mark_active()
+    supervisor = job.ctx.helper_lifeline("supervisor")
+    again = repeats.rerun(files.with_changes(record), supervisor, needs)
+    job.record = _queued(job.ctx, again)
+    files.save(job.record)
+    return enqueue(job)
+
+
+def set_needs(job: LockedJob, needs: tuple[Need, ...]) -> None:
+    """Store what a queued job still waits for."""
+    entry = replace(job.record.entry, dependencies=len(needs))
+    job.record = replace(job.record, needs=needs, entry=entry)
+    with job.ctx.ledger.transaction() as ledger:
+        if stored := ledger.get(entry.id):
+            ledger.put(replace(stored, dependencies=len(needs)))
+        job.files.save(job.record)
+    job.ctx.ledger.lifelines.wake((stored or entry).holder.lifeline)
+
+
+def _queued(ctx: NodeContext, again: repeats.Repeat) -> Record:
+    """Return the record of a job that waits again, in the place that it had."""
+    record = again.record
     entry = replace(
         record.entry,
         holder=Holder(
-            lifeline=record.supervisor or job.ctx.helper_lifeline("supervisor"), durable=True
+            lifeline=record.supervisor or ctx.helper_lifeline("supervisor"), durable=True
         ),
         grants=None,
         granted_at=None,
         weight=None,
         unseen_bytes={},
-        retries_at=time.time() + min(pause_seconds, _LONGEST_PAUSE_SECONDS),
+        idle_since=None,
+        turn=Turn(),
+        retries_at=time.time() + again.pause_seconds if again.pause_seconds else 0,
     )
-    queued = replace(_moved(record, seen), entry=entry, notice="")
-    shares.discard(job.ctx, entry.id)
+    unmade = (
+        ContainerStatus(name=each.name, role=each.role, image=each.image, id="")
+        for each in record.containers
+    )
+    moved = _moved(record, again.seen)
+    return replace(moved, entry=entry, notice="", warning="", containers=tuple(unmade), ports=())
+
+
+def _requeue(job: LockedJob, again: repeats.Repeat) -> None:
+    """Give up the booking, and wait again."""
+    queued = _queued(job.ctx, again)
+    shares.discard(job.ctx, queued.entry.id)
     try:
         job.files.save(queued)
     except StateError:
         if not ((stored := job.files.load()) and stored.state == "queued"):
             raise
-    job.files.drop(WATCHED)
+    job.files.mark_queued()
     job.record = queued
     claims.withdraw(job.lifeline.claim_fds)
     with suppress(StateError):
         enqueue(job)
     _clear_up(job)
+    job.ctx.ledger.lifelines.wake(queued.entry.holder.lifeline)
 
 
 def enqueue(job: LockedJob) -> None:
     """Make the ledger agree with a record that says that the job is queued."""
     with job.ctx.ledger.transaction() as ledger:
         ledger.delete(job.record.entry.id)
-        ledger.put(job.record.entry)
+        # Read in here, so that no `hold` comes between.
+        ledger.put(job.files.with_changes(job.record).entry)
 
 
 def cancel(job: LockedJob) -> None:
@@ -342,6 +410,10 @@ def remove(
 ) -> None:
     """Delete a job whose files the caller has locked, and release whatever it has booked."""
     kept = frozenset(log_files.files_in(files) if keeps_logs else ())
+    if record and record.ended and files.is_active:
+        retire(ctx, files, replace(record, remove_when_ended=False))
+    with state_errors(files.shown_path):
+        _tell_dependants(ctx, files, None)
     if record and not record.ended:
         ctx.ledger.release(record.entry.id, lambda: files.remove(kept=kept))
         with suppress(GpuyardError):

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.host.scheduler import wait_for_booking, with_partitions
+from gpuyard.backends.host.scheduler import wait_for_booking
 from gpuyard.backends.host.submission import checked_request, new_entry
 from gpuyard.hardware.partitioning import may_partition
 from gpuyard.ledger.entries import Entry
@@ -160,22 +160,24 @@ def create(ctx: NodeContext, gpus: Gpus, profile: str | None) -> list[str]:
         raise NeverFits(cause, "`gpuyard partition list` shows them.")
     requests = [replace(request, device_ids=ids)]
     entry = new_entry(
-        ctx, requests, inventory, name=None, kind="partition", priority=0, detached=False
+        ctx, requests, inventory, name=None, stem="partition", priority=0, detached=False
     )
     try:
-        booking = with_partitions(ctx, wait_for_booking(ctx, entry, inventory, no_wait=True))
+        booking = wait_for_booking(ctx, entry, inventory, no_wait=True)
     except NoRoom as error:
         raise NoRoom(error.cause, "Try again later.", error.reasons) from None
     try:
+        made, _ = partitions.provide(ctx, booking.entry, booking.inventory)
         with ctx.partition_records.locked():
             for record in (
                 each for each in ctx.partition_records.read() if each.made_for == entry.id
             ):
                 ctx.partition_records.write(replace(record, made_for=None))
     finally:
-        ctx.ledger.release(entry.id)
+        ctx.ledger.give_up(entry.id)
         booking.lifeline.close()
-    return [grant.device_id for grant in booking.entry.grants or ()]
+        partitions.sweep(ctx)
+    return [grant.device_id for grant in made.grants or ()]
 
 
 def resolve_partition(inventory: Inventory, word: str) -> str:

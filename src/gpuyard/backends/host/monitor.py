@@ -4,20 +4,26 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from gpuyard.access.limits import is_share
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.records import Record
+from gpuyard.executors.interface import Task
 from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.devices import Inventory
 from gpuyard.model.requests import UNREQUESTED
 from gpuyard.model.statuses import Observation, evicted
+from gpuyard.model.units import format_bytes
 from gpuyard.model.usage import GrantUsage
 from gpuyard.node.overuse import OveruseCheck
+
+if TYPE_CHECKING:
+    from gpuyard.backends.host.idleness import Idleness
 
 # Early, so that a short job is measured too.
 _FIRST_CHECK_SECONDS = 1
@@ -41,13 +47,18 @@ def _recent_look(settings: Settings, most_age_seconds: float) -> Inventory:
 class Monitor:
     """Acts only on what two looks in a row have seen, since the figures are not read at once."""
 
-    def __init__(self, job: LockedJob) -> None:
+    def __init__(self, job: LockedJob, task: Task) -> None:
+        self._task = task
         self._job, ctx, record = job, job.ctx, job.record
         self._entry, self._check_seconds = record.entry, record.terms.check_seconds
         self._overuse_check = OveruseCheck(ctx, record.entry, record.terms)
         self._due_at = time.monotonic() + min(_FIRST_CHECK_SECONDS, self._check_seconds)
-        if ctx.settings.simulate:
+        self._has_devices = not ctx.settings.simulate
+        if not (self._has_devices or record.entry.memory_bytes):
             self._due_at = math.inf
+        self._idleness: Idleness | None = None
+        # The RAM that the last two looks found, as far as it was over the job's `memory`.
+        self._excess_bytes = 0, 0
         self._usage = self._saved_usage = record.usage
         self._save_usage_at = 0.0
         self._was_astray: set[str] = set()
@@ -68,6 +79,12 @@ class Monitor:
     @property
     def eviction(self) -> Observation | None:
         """The end that the workload must come to, if it must be stopped."""
+        if all(self._excess_bytes):
+            limit_bytes = self._job.record.entry.memory_bytes
+            sizes = map(format_bytes, (limit_bytes, limit_bytes + self._excess_bytes[1]))
+            return evicted("out_of_memory", "over its {} of RAM: it used {}".format(*sizes))
+        if self._idleness and self._idleness.eviction:
+            return self._idleness.eviction
         if self._trespass:
             return evicted("outside_grant", self._trespass)
         return evicted("over_share", self.complaint) if self._overuse_check.must_stop else None
@@ -75,11 +92,16 @@ class Monitor:
     def check_if_due(self) -> None:
         if not self.seconds_until_due:
             self._due_at = time.monotonic() + self._check_seconds
-            if not self._check():
+            if limit_bytes := self._job.record.entry.memory_bytes:
+                excess_bytes = max((self._task.memory_bytes() or 0) - limit_bytes, 0)
+                self._excess_bytes = self._excess_bytes[1], excess_bytes
+            self._has_devices = self._has_devices and self._check()
+            if not (self._has_devices or limit_bytes):
                 self._due_at = math.inf
 
     def _check(self) -> bool:
         """Look once. False if there is nothing to look at on this host."""
+        from gpuyard.backends.host.idleness import Idleness
         from gpuyard.node import usage_history
 
         found = _recent_look(self._job.ctx.settings, self._check_seconds / 2)
@@ -89,7 +111,11 @@ class Monitor:
             self._entry = entry
             if any(map(is_share, entry.grants or ())):
                 self._overuse_check.check(entry, inventory)
-            self._usage = usage_history.with_sample(self._usage, self._job.ctx, entry, inventory)
+            before = self._usage
+            self._usage = usage_history.with_sample(before, self._job.ctx, entry, inventory)
+            self._idleness = self._idleness or Idleness(self._job.ctx)
+            self._idleness.note(entry, before, self._usage)
+            self._idleness.enforce(entry, view, inventory)
             self._check_strays(view.bookings(), inventory)
         if time.monotonic() >= self._save_usage_at or _has_grown(self._saved_usage, self._usage):
             self._saved_usage = self._usage
@@ -114,7 +140,8 @@ class Monitor:
 
     def noted_in(self, record: Record) -> Record:
         """Return the record with what has been found so far."""
-        return replace(record, notice=self.notice, usage=self._saved_usage)
+        warning = self._idleness.warning if self._idleness else ""
+        return replace(record, notice=self.notice, warning=warning, usage=self._saved_usage)
 
     def closed_in(self, record: Record) -> Record:
         """Return the record with the last figures. Call it before the shares are cleared."""

@@ -45,10 +45,12 @@ class Overview(Struct, frozen=True, kw_only=True):
     inventory: Inventory
     # Each card, followed by its partitions.
     devices: tuple[DeviceView, ...]
-    # Those that hold devices or run, oldest first. Their grants carry their use.
+    # Those that run, oldest first, and of an array each task. Their grants carry their use.
     workloads: tuple[Status, ...]
     # In the order of their turns. Each one's message says why it waits.
     queue: tuple[Status, ...]
+    # Those that have not ended. One with tasks that wait is in the queue too.
+    arrays: tuple[Status, ...] = ()
 
 
 def overview(ctx: NodeContext, inventory: Inventory | None = None) -> Overview:
@@ -57,8 +59,12 @@ def overview(ctx: NodeContext, inventory: Inventory | None = None) -> Overview:
     host, owners = Host(inventory), Owners()
     statuses, view = statuses_and_view(ctx, include_ended=False, inventory=inventory, owners=owners)
     usage = observe(host, view.bookings(), owners, view.claimed)
-    workloads = tuple(status for status in statuses if status.state != "queued")
-    queue = (status for status in statuses if status.state == "queued")
+    workloads = tuple(
+        status for status in statuses if status.state != "queued" and not status.tasks
+    )
+    queue = (
+        x for x in statuses if (x.tasks.queued if x.tasks else x.state == "queued" and not x.array)
+    )
     grants: dict[str, list[Grant]] = {}
     for grant in (grant for status in workloads for grant in at_peak(status.grants)):
         grants.setdefault(grant.device_id, []).append(grant)
@@ -72,6 +78,7 @@ def overview(ctx: NodeContext, inventory: Inventory | None = None) -> Overview:
         devices=tuple(devices),
         workloads=workloads,
         queue=tuple(sorted(queue, key=lambda s: (s.queue_position is None, s.queue_position))),
+        arrays=tuple(status for status in statuses if status.tasks),
     )
 
 

@@ -12,6 +12,8 @@ from gpuyard.model.errors import GpuyardError, StateError
 from gpuyard.model.statuses import Observation
 from gpuyard.node import partitions, shares
 from gpuyard.node.context import NodeContext
+from gpuyard.node.user_folder import NEWS
+from gpuyard.system.sysfs import list_names
 
 ENDED_WHILE_WAITING = Observation(
     "stopped", "its `gpuyard run` ended before its turn came", reason="client_killed"
@@ -21,7 +23,7 @@ ENDED_WHILE_WAITING = Observation(
 def reconcile(ctx: NodeContext) -> View:
     """Do what every command does first, and return the ledger as it then is."""
     view = ctx.ledger.read()
-    if settle_all(ctx, view):
+    if settle_all(ctx, view) | hear_news(ctx):
         view = ctx.ledger.read()
     if release_orphans(ctx, view):
         view = ctx.ledger.read()
@@ -31,7 +33,18 @@ def reconcile(ctx: NodeContext) -> View:
     partitions.sweep(ctx)
     with suppress(GpuyardError):
         revive.revive_supervisor(ctx, view)
+    daemon.see_to_ends(ctx)
     return view
+
+
+def hear_news(ctx: NodeContext) -> bool:
+    """Tell dependants of the ends that they wait for. True if there was any."""
+    if not list_names(f"{ctx.user_folder.path}/{NEWS}"):
+        return False
+    from gpuyard.backends.host import dependencies
+
+    dependencies.hear_all(ctx)
+    return True
 
 
 def _unended_ids(ctx: NodeContext) -> set[str]:
@@ -47,7 +60,8 @@ def settle_all(ctx: NodeContext, view: View) -> bool:
     """See to each job that nobody answers for. True if there was any."""
     found = False
     unwatched: list[JobFiles] = []
-    for name in job_store.not_waiting(ctx, view.entries.values()):
+    waiting = ctx.ledger.waiting_names(ctx.uid).difference(entry.name for entry in view.dead)
+    for name in set(job_store.names(ctx, active=True)) - waiting:
         # One job's damaged files must not keep the owner from the others.
         with suppress(GpuyardError):
             found |= _settle(ctx, JobFiles(ctx, name), unwatched)
@@ -77,18 +91,23 @@ def _settle(ctx: NodeContext, files: JobFiles, unwatched: list[JobFiles]) -> boo
             return False
         record = files.load()
         if record is None:
-            lifecycle.remove(ctx, files, None)
+            lifecycle.remove(ctx, files, None, keeps_logs=files.is_task)
         elif record.ended:
-            lifecycle.retire(files, record)
+            lifecycle.retire(ctx, files, record)
         elif record.is_live:
             return _settle_live(LockedJob(ctx, files, record), unwatched)
         elif record.detached:
             # The booking of a start that was cut short goes with its holder. An engine would
             # keep it, though none of its containers has begun.
-            view = ctx.ledger.read()
-            if (stored := view.entries.get(record.entry.id)) and not view.is_orphan(stored):
-                return False
-            lifecycle.enqueue(LockedJob(ctx, files, record))
+            with ctx.ledger.transaction() as ledger:
+                if (stored := ledger.get(record.entry.id)) and not ledger.is_orphan(stored):
+                    return False
+            files.mark_queued()
+            lifecycle.enqueue(job := LockedJob(ctx, files, record))
+            if record.needs:  # Its submitter may have been killed before it had subscribed.
+                from gpuyard.backends.host import dependencies
+
+                dependencies.subscribe(job)
         else:
             files.discard_leftovers(unsure=True)
             lifecycle.finish(LockedJob(ctx, files, record), ENDED_WHILE_WAITING)
@@ -103,6 +122,7 @@ def _settle_live(job: LockedJob, unwatched: list[JobFiles]) -> bool:
         return False
     # A job that has just started is about to be taken by the keeper, and its record is fresh.
     if not job.files.has(WATCHED) and ctx.ledger.lifelines.is_held(ctx.helper_lifeline("keeper")):
+        job.files.mark_started()
         job.files.unlock()
         daemon.ensure(ctx, "keeper")
         return False
@@ -116,5 +136,6 @@ def _settle_live(job: LockedJob, unwatched: list[JobFiles]) -> bool:
         if has_ended:
             return True
     job.files.drop(WATCHED)
+    job.files.mark_started()
     unwatched.append(job.files)
     return True

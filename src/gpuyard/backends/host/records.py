@@ -4,7 +4,7 @@ import math
 import time
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from gpuyard.executors.interface import Handle
@@ -16,11 +16,49 @@ from gpuyard.model.usage import GrantUsage
 from gpuyard.system.procfs import ProcessId, boot_id
 
 RECORD_VERSION = 2
+_MOST_NAMED = 3
 # Version 1 had no reason, and told of these in its message.
 _REASON_IN_MESSAGE: dict[str, Reason] = {
     "stopped for being over its time limit": "time_limit",
     "stopped for being over its share": "over_share",
 }
+
+
+class Need(Struct, frozen=True):
+    """A job that another waits for."""
+
+    name: str
+    id: str
+    # Its failure is as good as its success.
+    any_end: bool = False
+
+
+class ArrayTerms(Struct, frozen=True, kw_only=True):
+    # As `parse_array` reads them.
+    ids: str
+    max_failures: int | None = None
+
+
+class TaskPlace(Struct, frozen=True, kw_only=True):
+    id: int
+    position: int
+    # The array's attempt in which it last became pending. `rerun` begins the next.
+    round: int
+
+
+class ScriptStamp(Struct, frozen=True):
+    path: str
+    size_bytes: int
+    checksum: int
+
+
+class Changes(Struct, frozen=True, kw_only=True):
+    """What `hold`, `release` and `update` have set since a job was submitted."""
+
+    priority: int | UnsetType = UNSET
+    time_limit_seconds: float | UnsetType | None = UNSET
+    # Why it is held, or None once it has been released.
+    hold: str | UnsetType | None = UNSET
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -40,13 +78,34 @@ class Record(Struct, frozen=True, kw_only=True):
     # Its foreground `gpuyard run`.
     client: ProcessId | None = None
     remove_when_ended: bool = False
+    # A lease with no name is forgotten at its release, but not if something else ended it.
+    keeps_failure: bool = False
     grace_seconds: float
+    warn_signal: str | None = None
+    # It has had that signal for its time limit.
+    was_warned: bool = False
+    hold_message: str = ""
+    # Those that have yet to end.
+    needs: tuple[Need, ...] = ()
+    has_hook: bool = False
+    array: ArrayTerms | None = None
+    task: TaskPlace | None = None
+    # Of an array and of its tasks: each has a text, and not only an id.
+    has_texts: bool = False
+    working_dir: str | None = None
+    output: str | None = None
+    script: ScriptStamp | None = None
+    script_has_changed: bool = False
+    retries_left: int = 0
+    retries: int = 0
+    # An earlier attempt was this very job's, and not that of one which it replaced.
+    is_repeat: bool = False
     # The policy by which gpuyard restarts it, where its executor does not.
     restart: str = "no"
     restarts: int = 0
     # Failed starts or short attempts in a row, which set the pause before the next.
     failures: int = 0
-    # Of its first attempt: by the calendar, and as time since the boot named `boot_id`.
+    # By the calendar, and as time since the boot named `boot_id`. A restart changes neither.
     started_at: float | None = None
     started_boot_seconds: float | None = None
     boot_id: str = ""
@@ -60,6 +119,8 @@ class Record(Struct, frozen=True, kw_only=True):
     usage: tuple[GrantUsage, ...] = ()
     # Of a device that was booked to it because it began to use it.
     notice: str = ""
+    # That it is about to be stopped for being idle.
+    warning: str = ""
     containers: tuple[ContainerStatus, ...] = ()
     ports: tuple[Port, ...] = ()
 
@@ -75,6 +136,15 @@ class Record(Struct, frozen=True, kw_only=True):
     def is_live(self) -> bool:
         """Whether it has left the queue, and not yet ended."""
         return self.state != "queued" and not self.ended
+
+    @property
+    def news(self) -> str:
+        """The latest that its keeper has told it."""
+        return self.warning or self.notice
+
+    @property
+    def has_run(self) -> bool:
+        return self.started_at is not None or self.is_repeat
 
     @property
     def has_rebooted(self) -> bool:
@@ -105,6 +175,39 @@ class Record(Struct, frozen=True, kw_only=True):
             containers=self.containers,
             ports=self.ports,
         )
+
+
+def with_changes(record: Record, changes: Changes) -> Record:
+    entry = record.entry
+    if changes.priority is not UNSET:
+        entry = replace(entry, priority=changes.priority)
+    if changes.time_limit_seconds is not UNSET:
+        entry = replace(entry, time_limit_seconds=changes.time_limit_seconds)
+    if changes.hold is not UNSET:
+        entry = replace(entry, is_held=changes.hold is not None)
+        record = replace(record, hold_message=changes.hold or "")
+    return replace(record, entry=entry)
+
+
+def booked(record: Record, booking: Entry) -> Record:
+    """Return the record with its booking. Its terms stay its own, since any member writes those."""
+    entry = replace(
+        record.entry,
+        holder=booking.holder,
+        grants=booking.grants,
+        granted_at=booking.granted_at,
+        weight=booking.weight,
+        unseen_bytes=booking.unseen_bytes,
+        turn=booking.turn,
+    )
+    return replace(record, entry=entry)
+
+
+def awaited(record: Record) -> str:
+    """Say which jobs it still waits for, or nothing."""
+    names = [need.name for need in record.needs]
+    rest = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return f"it starts after {', '.join(names[:_MOST_NAMED])}{rest}" if names else ""
 
 
 def handle_of(entry: Entry) -> Handle:

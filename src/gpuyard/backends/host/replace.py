@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from msgspec.structs import replace
 
 from gpuyard.backends.host import stop
+from gpuyard.backends.host.handle import stop_whole
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.job_view import HostJobView
 from gpuyard.backends.host.records import Record
@@ -15,6 +16,7 @@ from gpuyard.backends.host.submission import Prepared, prepared_from
 from gpuyard.backends.interface import Report
 from gpuyard.executors.interface import JobSpec
 from gpuyard.ledger.entries import Entry
+from gpuyard.ledger.turns import Turn
 from gpuyard.model.errors import CannotStart, EngineError, GpuyardError
 from gpuyard.node.context import NodeContext
 
@@ -32,13 +34,14 @@ def making_way(
     if old and not old.ended:
         with suppress(GpuyardError):
             # A process may have done its work by now, but a server in containers is missed.
-            old_spec = files.load_spec() if old.containers else None
+            old_spec = files.load_spec() if old.containers and not old.array else None
             # Only the ledger knows of a resize.
-            old = replace(old, entry=ctx.ledger.read().entries.get(old.entry.id, old.entry))
+            old = replace(old, entry=ctx.ledger.entry(old.entry.id) or old.entry)
 
     def remove_old() -> None:
         if old:
             job = HostJobView(ctx, name, old)
+            stop_whole(job, stop.Request(may_abandon=not old.containers))
             stop.remove(job, may_abandon=not old.containers, keeps_logs=True)
 
     with _placeholder(ctx, old.entry) if old and old.is_live else nullcontext():
@@ -69,6 +72,7 @@ def _placeholder(ctx: NodeContext, old: Entry) -> Iterator[None]:
         holder=waiting_holder(entry_id),
         grants=None,
         is_placeholder=True,
+        turn=Turn(),
     )
     with ctx.ledger.transaction() as ledger:
         lifeline = ctx.ledger.lifelines.hold(entry.holder.lifeline)

@@ -1,5 +1,7 @@
 """Bringing back what a crash, a reboot or an upgrade has taken from jobs that are still due."""
 
+import os
+import signal
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -13,6 +15,7 @@ from gpuyard.ledger.ledger import View
 from gpuyard.model.errors import GpuyardError, StateError
 from gpuyard.node import partitions
 from gpuyard.node.context import NodeContext
+from gpuyard.system import procfs
 
 
 def guarded_bookings(ctx: NodeContext, view: View) -> list[Entry]:
@@ -23,23 +26,44 @@ def guarded_bookings(ctx: NodeContext, view: View) -> list[Entry]:
 def revive_supervisor(ctx: NodeContext, view: View) -> None:
     """See that each of the caller's detached waiters has a supervisor that can start it."""
     own = ctx.helper_lifeline("supervisor")
-    if orphans := [entry.id for entry in _orphans(ctx, view) if not lacking_for(ctx, entry)]:
-        with ctx.ledger.transaction() as ledger:
-            for entry in filter(None, map(ledger.entries.get, orphans)):
-                if entry.waiting and entry.holder.lifeline != own:
-                    ledger.put(replace(entry, holder=replace(entry.holder, lifeline=own)))
-    if orphans or (guarded_bookings(ctx, view) and not _has_supervisor(ctx)):
+    _end_outdated_supervisor(ctx)
+    orphans = [entry for entry in _orphans(ctx, view) if not lacking_for(ctx, entry)]
+    if any(entry.holder.lifeline != own for entry in orphans):
+        _adopt(ctx, own)
+    if orphans or (guarded_bookings(ctx, view) and not has_supervisor(ctx)):
         daemon.ensure(ctx, "supervisor")
 
 
+def _adopt(ctx: NodeContext, own: str) -> None:
+    everyone = ctx.ledger.read(whole=True)
+    ids = [entry.id for entry in _orphans(ctx, everyone) if not lacking_for(ctx, entry)]
+    with ctx.ledger.transaction() as ledger:
+        for entry in filter(None, map(ledger.get, ids)):
+            if entry.waiting and entry.holder.lifeline != own:
+                ledger.put(replace(entry, holder=replace(entry.holder, lifeline=own)))
+
+
 def _orphans(ctx: NodeContext, view: View) -> Iterator[Entry]:
-    # Release 0.1 had one supervisor for each user. It ends once it finds no waiter of its own.
-    outdated = f"supervisor-{ctx.uid}"
+    outdated = _outdated(ctx)
     for entry in view.entries.values():
         holder = entry.holder
         is_ours = entry.waiting and holder.durable and entry.owner_uid == ctx.uid
         if is_ours and (holder.lifeline == outdated or view.is_held(holder.lifeline) is False):
             yield entry
+
+
+def _outdated(ctx: NodeContext) -> str:
+    """Name the lifeline of release 0.1's supervisor, of which each user had one."""
+    return f"supervisor-{ctx.uid}"
+
+
+def _end_outdated_supervisor(ctx: NodeContext) -> None:
+    """End that supervisor. It cannot read today's ledger, and would go on trying for ever."""
+    lifelines = ctx.ledger.lifelines
+    if lifelines.is_held(_outdated(ctx)):
+        for pid in procfs.holders_of(f"{lifelines.path}/{_outdated(ctx)}", "yard-supervisor"):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
 
 
 def lacking_for(ctx: NodeContext, entry: Entry) -> str:
@@ -50,7 +74,7 @@ def lacking_for(ctx: NodeContext, entry: Entry) -> str:
     return ""
 
 
-def _has_supervisor(ctx: NodeContext) -> bool:
+def has_supervisor(ctx: NodeContext) -> bool:
     lifelines = ctx.ledger.lifelines
     return any(map(lifelines.is_held, lifelines.named(f"supervisor-{ctx.uid}-")))
 

@@ -67,9 +67,7 @@ def _for_a_request(
     if len(possible) > 1:
         view = ctx.ledger.read()
         for held, found in possible:
-            if (
-                held.record.entry.id
-                in preview(view, held.inventory, ctx.rules(), held.record.entry).admitted
-            ):
+            entry = held.record.entry
+            if preview(ctx, view, held.inventory, entry).grants_of(entry) is not None:
                 return held, found
     return possible[0]

@@ -7,39 +7,44 @@ it hears of each change, and wakes those whose turn has come.
 import os
 import select
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.backends.host.records import handle_of
-from gpuyard.inputs.rules import Rules
 from gpuyard.ledger import timings
 from gpuyard.ledger.claims import ClaimClash
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.ledger.ledger import Transaction, View
 from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.devices import Inventory
-from gpuyard.model.errors import GpuyardError, InvalidField, NeverFits, StateHindered, WaitTimeout
-from gpuyard.node import partitions
+from gpuyard.model.errors import GpuyardError, NeverFits, NoRoom, StateHindered, WaitTimeout
+from gpuyard.model.requests import Grant
 from gpuyard.node.context import NodeContext
 from gpuyard.node.usage import observe
 from gpuyard.placement.allocator import place_together
 from gpuyard.placement.host import Host, Usage, Use
 from gpuyard.placement.refusal import Refusal
-from gpuyard.queueing.order import Schedule, schedule
-from gpuyard.queueing.quotas import Accounts
+from gpuyard.queueing.interface import Admission, Capacity, Expectation, QueueState, Schedule
+from gpuyard.queueing.scheduler import schedule
 from gpuyard.system import procfs
 from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import WORKLOAD_VARIABLE, ProcessId
 
+if TYPE_CHECKING:
+    from gpuyard.backends.host.arrays import Expansion
+
+# Is called in the transaction in which an entry joins the queue, with the reason if there is one.
+BeforeWaiting = Callable[[Transaction, Refusal | None], None]
 # Nothing announces that an outside program has freed memory or that a card has recovered.
 _HARDWARE_CHECK_SECONDS = 1
 # A safety net, for instance under a first waiter that has been suspended.
 _RECHECK_SECONDS = 10
 _LONGEST_RECHECK_SECONDS = 300
-_LONGEST_BACKOFF_SECONDS = 0.05
+_LONGEST_BACKOFF_SECONDS = _SHORTEST_SLEEP_SECONDS = 0.05
 
 
 class Booking(Struct, frozen=True):
@@ -56,29 +61,69 @@ class Watch(Struct, frozen=True, kw_only=True):
     seconds: float
 
 
+class Queued(Struct, frozen=True):
+    """Why a new entry has to wait, and for how long. One that is parked has neither."""
+
+    refusal: Refusal | None = None
+    expected: Expectation = Expectation()
+
+
 class SchedulingPass(Struct, frozen=True, kw_only=True):
     bookings: list[Booking]
     refused: dict[str, Refusal]
     view: View
     watch: Watch
+    # Set if the caller's own entry has joined the queue in this pass.
+    queued: Queued | None = None
+    # The names of this supervisor's arrays that have nothing left to do.
+    done_arrays: list[str] = []
+
+
+class Preview(NamedTuple):
+    state: QueueState
+    plan: Schedule
+
+    def grants_of(self, entry: Entry) -> tuple[Grant, ...] | None:
+        admitted = (each.grants for each in self.plan.admitted if each.entry.id == entry.id)
+        return next(admitted, None)
+
+    def queued(self, entry: Entry, behind: Mapping[str, int]) -> Queued:
+        from gpuyard.queueing.forecast import forecast
+
+        expected = forecast(self.state, self.plan, behind).get(entry.id, Expectation())
+        return Queued(self.plan.refused.get(entry.id), expected)
+
+
+def host_capacity() -> Capacity:
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return Capacity(1000 * (os.cpu_count() or 1), memory_bytes)
 
 
 def preview(
-    view: View, inventory: Inventory, rules: Rules, arriving: Entry | None = None
-) -> Schedule:
+    ctx: NodeContext, view: View, inventory: Inventory, arriving: Entry | None = None
+) -> Preview:
     """Return what a pass would decide now."""
     host, bookings = Host(inventory), view.bookings()
-    accounts, usage = Accounts(host, rules, bookings), observe(host, bookings, claimed=view.claimed)
-    return schedule(host, usage, _queue(view, arriving), time.time(), accounts)
+    state = QueueState(
+        host=host,
+        usage=observe(host, bookings, claimed=view.claimed),
+        capacity=host_capacity(),
+        bookings=bookings,
+        waiters=_queue(view, arriving),
+        standings=view.standings,
+        rules=ctx.rules(),
+        now=time.time(),
+    )
+    return Preview(state, schedule(state))
 
 
 def _queue(view: View, arriving: Entry | None) -> list[Entry]:
-    if arriving is None or arriving.id in view.entries:
-        return view.queue()
     queue = view.queue()
+    if arriving is None or arriving.id in view.entries or arriving.is_parked:
+        return queue
     others = [entry for entry in queue if entry.identity != arriving.identity]
-    if len(others) < len(queue):  # It takes the place of its stand-in.
-        return [arriving, *others]
+    if len(others) < len(queue):  # It takes the place of its placeholder.
+        return [replace(arriving, is_placeholder=True), *others]
     return sorted([*queue, arriving], key=lambda entry: entry.rank)
 
 
@@ -87,7 +132,7 @@ def schedule_pass(
     inventory: Inventory,
     *,
     own: Entry | None = None,
-    before_waiting: Callable[[Refusal], None] = lambda refusal: None,
+    before_waiting: BeforeWaiting = lambda ledger, refusal: None,
     most_bookings: int = 1,
 ) -> SchedulingPass:
     """Choose and book in one transaction: for `own`, or else for this supervisor's waiters.
@@ -105,62 +150,124 @@ def _schedule_pass(
     ctx: NodeContext,
     inventory: Inventory,
     own: Entry | None,
-    before_waiting: Callable[[Refusal], None],
+    before_waiting: BeforeWaiting,
     most_bookings: int,
 ) -> SchedulingPass:
-    began_at, rules = time.monotonic(), ctx.rules()
+    began_at = time.monotonic()
     waiter = own.holder.lifeline if own else ctx.helper_lifeline("supervisor")
     bookings: list[Booking] = []
+    behind: dict[str, int] | None = None
     with ExitStack() as undo:
         with ctx.ledger.transaction() as ledger:
-            if own and own.id not in ledger.entries:
-                _check_name_is_free(ledger, own)
-            host = Host(ctx.cordons.shown_on(inventory))
-            usage = observe(host, ledger.bookings(), claimed=ledger.claimed)
-            queue = _queue(ledger, own)
-            accounts = Accounts(host, rules, ledger.bookings())
-            plan = schedule(host, usage, queue, time.time(), accounts)
+            arriving = own if own and not ledger.get(own.id) else None
+            expansions = {} if own else _expansions(ctx, ledger, waiter)
+            decided = preview(ctx, ledger, ctx.cordons.shown_on(inventory), arriving)
+            state, plan = decided
+            for entry in plan.changed:
+                if arriving and entry.id == arriving.id:
+                    arriving = replace(arriving, turn=entry.turn)
+                else:
+                    ledger.put(replace(ledger.entries[entry.id], turn=entry.turn))
             others = []
-            for entry in (entry for entry in queue if entry.id in plan.admitted):
-                is_ours = entry.id == own.id if own else entry.holder.lifeline == waiter
-                if is_ours and len(bookings) < most_bookings:
-                    booked = _book(ledger, host, entry, plan, usage)
-                    lifeline = ctx.ledger.hold(booked)
-                    undo.callback(lifeline.close)
-                    bookings.append(Booking(booked, lifeline, inventory))
-                elif not is_ours:
+            for admission in plan.admitted:
+                entry = admission.entry
+                if entry.id != own.id if own else entry.holder.lifeline != waiter:
                     others.append(entry.holder.lifeline)
+                elif len(bookings) < most_bookings and (job := _job_of(entry, expansions)):
+                    booked = _booked(job, admission, state)
+                    ledger.put(booked)
+                    undo.callback((lifeline := ctx.ledger.hold(booked)).close)
+                    bookings.append(Booking(booked, lifeline, inventory))
+            _store_arrays(ledger, expansions)
             if bookings:
                 ledger.check_claims()
-            if bookings or (own and own.id not in ledger.entries):
+            if bookings or arriving:
                 waits = [time.time() - each.entry.arrived_at for each in bookings]
                 timings.record(ctx.folder, time.monotonic() - began_at, waits)
-            if own and own.id not in ledger.entries:
-                before_waiting(plan.refused[own.id])
-                if not own.holder.durable:
-                    _check_parents_leave_room(host, ledger, own)
-                ledger.put(own)
+            if arriving and not bookings:
+                before_waiting(ledger, plan.refused.get(arriving.id))
+                if not arriving.holder.durable:
+                    _check_parents_leave_room(state.host, ledger, arriving)
+                behind = ledger.unread()
+                ledger.put(arriving)
         undo.pop_all()
     for booking in bookings:
         ctx.ledger.keep_backup(booking.entry)
-    waiters = ledger.waiting_lifelines()
-    position = waiters.index(waiter) if waiter in waiters else 0
-    if position == 0:
-        for name in dict.fromkeys(others):
-            ctx.ledger.lifelines.wake(name)
-        watch = _watch_everything(ledger, host, usage)
-    else:
+    for victim in (entry for entry in plan.changed if entry.turn.gives_way_to):
+        ctx.ledger.lifelines.wake(victim.id)
+    return SchedulingPass(
+        bookings=bookings,
+        refused=plan.refused,
+        view=ledger,
+        watch=_watch(ctx, ledger, waiter, decided, others),
+        queued=decided.queued(arriving, behind) if arriving and behind is not None else None,
+        done_arrays=[each.array.files.name for each in expansions.values() if each.is_done],
+    )
+
+
+def _expansions(ctx: NodeContext, ledger: Transaction, lifeline: str) -> dict[str, "Expansion"]:
+    """Read this supervisor's arrays from their files, and bring their entries up to date."""
+    own = [
+        entry
+        for entry in ledger.entries.values()
+        if entry.tasks_left is not None and entry.holder.lifeline == lifeline
+    ]
+    if not own:
+        return {}
+    from gpuyard.backends.host import arrays
+
+    found = {each.entry_id: each for each in arrays.expansions(ctx, own, ledger.bookings())}
+    _store_arrays(ledger, found)
+    return found
+
+
+def _store_arrays(ledger: Transaction, expansions: Mapping[str, "Expansion"]) -> None:
+    for entry_id, expansion in expansions.items():
+        stored = ledger.entries[entry_id]
+        if (entry := expansion.counted_in(stored)) != stored:
+            ledger.put(entry)
+
+
+def _job_of(entry: Entry, expansions: Mapping[str, "Expansion"]) -> Entry | None:
+    """Return the job that an admitted waiter stands for. Only a supervisor books tasks."""
+    if entry.tasks_left is None:
+        return replace(entry, is_placeholder=False)
+    return expansions[entry.id].take() if entry.id in expansions else None
+
+
+def _booked(job: Entry, admission: Admission, state: QueueState) -> Entry:
+    grants = admission.grants
+    return replace(
+        job,
+        turn=admission.entry.turn,
+        grants=grants,
+        granted_at=time.time(),
+        weight=state.host.weigh(grants),
+        holder=Holder(lifeline=job.id, steward=job.holder.steward),
+        unseen_bytes={
+            grant.device_id: size
+            for grant in grants
+            if (size := state.usage.unseen_bytes.get(grant.device_id))
+        },
+    )
+
+
+def _watch(
+    ctx: NodeContext, view: View, waiter: str, decided: Preview, admitted: Sequence[str]
+) -> Watch:
+    """Return what a waiter sleeps on. The first in the queue also wakes those who are admitted."""
+    waiters = view.waiting_lifelines()
+    if position := waiters.index(waiter) if waiter in waiters else 0:
         seconds = min(_RECHECK_SECONDS * position, _LONGEST_RECHECK_SECONDS)
-        watch = Watch(lifelines=[waiters[position - 1]], seconds=seconds)
-    return SchedulingPass(bookings=bookings, refused=plan.refused, view=ledger, watch=watch)
-
-
-def _check_name_is_free(view: View, own: Entry) -> None:
-    """Refuse a name that is in the ledger, since a lease has no folder that would claim it."""
-    if any(e.identity == own.identity and not e.is_placeholder for e in view.entries.values()):
-        raise InvalidField(
-            "name", f"you already have a workload or lease named {own.name}", "Choose another."
-        )
+        return Watch(lifelines=[waiters[position - 1]], seconds=seconds)
+    for name in dict.fromkeys(admitted):
+        ctx.ledger.lifelines.wake(name)
+    watch = _watch_everything(view, decided.state.host, decided.state.usage)
+    if (until := decided.plan.valid_until) is None:
+        return watch
+    return replace(
+        watch, seconds=min(watch.seconds, max(until - time.time(), _SHORTEST_SLEEP_SECONDS))
+    )
 
 
 def _check_parents_leave_room(host: Host, view: View, own: Entry) -> None:
@@ -187,26 +294,6 @@ def _check_parents_leave_room(host: Host, view: View, own: Entry) -> None:
             "Add --detach, or run the command directly on that job's devices.",
             placed.reasons(),
         )
-
-
-def _book(ledger: Transaction, host: Host, entry: Entry, plan: Schedule, usage: Usage) -> Entry:
-    grants = plan.admitted[entry.id]
-    booked = replace(
-        entry,
-        grants=grants,
-        granted_at=time.time(),
-        weight=host.weigh(grants),
-        holder=Holder(lifeline=entry.id, steward=entry.holder.steward),
-        unseen_bytes={
-            grant.device_id: size
-            for grant in grants
-            if (size := usage.unseen_bytes.get(grant.device_id))
-        },
-    )
-    ledger.put(booked)
-    for waiter in (ledger.entries[waiter_id] for waiter_id in plan.passed[entry.id]):
-        ledger.put(replace(waiter, passes_left=waiter.passes_left - 1))
-    return booked
 
 
 def _watch_everything(view: View, host: Host, usage: Usage) -> Watch:
@@ -268,6 +355,21 @@ def release_orphans(ctx: NodeContext, view: View) -> bool:
     return False
 
 
+def check_may_wait(
+    ctx: NodeContext, ledger: Transaction, refusal: Refusal | None, *, no_wait: bool
+) -> None:
+    """Refuse a place in the queue to a caller who wants none, or has too many."""
+    if no_wait and refusal:
+        raise refusal.error()
+    most = ctx.rules().of(ctx.uid).max_queued
+    if most is not None and ledger.count_waiting(ctx.uid) >= most:
+        raise NoRoom(
+            f"you may have {most} workload{'s' * (most != 1)} in the queue at once",
+            "Wait until one has started, or submit them as one array.",
+            {},
+        )
+
+
 def waiting_holder(entry_id: str) -> Holder:
     """Return the holder of an entry that this very process waits for."""
     return Holder(lifeline=f"wait-{entry_id}", steward=ProcessId.of(os.getpid()))
@@ -280,16 +382,17 @@ def wait_for_booking(
     *,
     no_wait: bool,
     timeout_seconds: float | None = None,
-    on_queued: Callable[[Refusal], None] = lambda refusal: None,
+    on_queued: Callable[[Queued], None] = lambda queued: None,
     tell: Callable[[str], None] = lambda message: None,
+    check: Callable[[], None] = lambda: None,
 ) -> Booking:
-    """Wait in the queue, in this very process, until the entry is booked."""
+    """Wait in the queue, in this very process, until the entry is booked or `check` raises."""
     deadline = time.monotonic() + (float("inf") if timeout_seconds is None else timeout_seconds)
     held: list[Lifeline] = []
 
-    def before_waiting(refusal: Refusal) -> None:
-        if no_wait:
-            raise refusal.error()
+    def before_waiting(ledger: Transaction, refusal: Refusal | None) -> None:
+        if not held:
+            check_may_wait(ctx, ledger, refusal, no_wait=no_wait)
         held.append(ctx.ledger.lifelines.hold(entry.holder.lifeline))
 
     def next_pass() -> SchedulingPass:
@@ -299,6 +402,7 @@ def wait_for_booking(
             try:
                 fresh = ctx.inventory()
                 held[-1].drain()
+                check()
                 return schedule_pass(ctx, fresh, own=entry, before_waiting=before_waiting)
             except StateHindered as error:
                 if time.monotonic() >= deadline:
@@ -309,8 +413,8 @@ def wait_for_booking(
 
     try:
         result = schedule_pass(ctx, inventory, own=entry, before_waiting=before_waiting)
-        if not result.bookings:
-            on_queued(result.refused[entry.id])
+        if result.queued:
+            on_queued(result.queued)
         while not result.bookings:
             left_seconds = deadline - time.monotonic()
             if left_seconds <= 0:
@@ -330,15 +434,3 @@ def wait_for_booking(
         for lifeline in held:
             lifeline.close()
     return result.bookings[0]
-
-
-def with_partitions(ctx: NodeContext, booking: Booking) -> Booking:
-    """Make the partitions of a booking that is no job's, or give it up."""
-    try:
-        entry, inventory = partitions.provide(ctx, booking.entry, booking.inventory)
-    except BaseException:
-        ctx.ledger.give_up(booking.entry.id)
-        booking.lifeline.close()
-        partitions.sweep(ctx)
-        raise
-    return Booking(entry, booking.lifeline, inventory)

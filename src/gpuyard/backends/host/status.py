@@ -3,14 +3,16 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from functools import cache
+from typing import Any
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import job_store, revive
+from gpuyard.backends.host import job_store, programs, records
 from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.job_view import current_record
+from gpuyard.backends.host.queue_status import Outlook, moment
 from gpuyard.backends.host.records import Record
-from gpuyard.backends.host.scheduler import preview
 from gpuyard.hardware.detection import read_host
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.ledger import View
@@ -26,10 +28,15 @@ from gpuyard.node.usage import observe
 from gpuyard.placement.host import Host
 from gpuyard.system.procfs import user_name
 
+_UNSEEN = "its processes cannot be seen from here, so it keeps its devices"
+
 
 def list_statuses(ctx: NodeContext, *, include_ended: bool) -> list[Status]:
-    """List everyone's entries, and the caller's own ended workloads if asked, oldest first."""
-    return statuses_and_view(ctx, include_ended=include_ended)[0]
+    """List everyone's entries, and the caller's own ended workloads if asked, oldest first.
+
+    An array is one status, with the grants of its tasks.
+    """
+    return _folded(statuses_and_view(ctx, include_ended=include_ended)[0])
 
 
 def statuses_and_view(
@@ -39,43 +46,49 @@ def statuses_and_view(
     inventory: Inventory | None = None,
     owners: Owners | None = None,
 ) -> tuple[list[Status], View]:
-    records = []
+    """Return the statuses and the ledger that they show. Tasks are listed beside their arrays."""
+    own = []
     for name in job_store.names(ctx, active=not include_ended):
         with suppress(StateError):  # `get` on it says what is wrong.
-            records.append(JobFiles(ctx, name).load())
-    view = ctx.ledger.read()
+            own.append(JobFiles(ctx, name).load())
+    view = ctx.ledger.read(whole=True)
     statuses = _describe(
-        ctx, view, list(filter(None, records)), list(view.entries.values()), inventory, owners
+        ctx, view, list(filter(None, own)), list(view.entries.values()), inventory, owners
     )
     shown = (status for status in statuses if include_ended or not status.ended)
     return sorted(shown, key=lambda status: status.submitted_at), view
 
 
 def get_status(ctx: NodeContext, name: str) -> Status:
-    record = JobFiles(ctx, name).load()
-    view = ctx.ledger.read()
+    files, record = JobFiles(ctx, name), None
+    if files.origin.exists():
+        record = current_record(ctx, files)
+    view = ctx.ledger.read(whole=not (record and (record.ended or record.is_live)))
     named = sorted(
         (entry for entry in view.entries.values() if entry.name == name and not record),
         key=lambda entry: entry.owner_uid != ctx.uid,
-    )
-    if found := _describe(ctx, view, [record] if record else [], named[:1]):
-        return found[0]
-    raise not_found(ctx, name, view)
+    )[:1]
+    wanted = [record.entry] if record else named
+    tasks = [x for x in view.bookings() if wanted and x.array_id == wanted[0].id]
+    if found := _describe(ctx, view, [record] if record else [], named + tasks):
+        return _folded(found)[0] if tasks else found[0]
+    raise not_found(ctx, name)
 
 
-def not_found(ctx: NodeContext, name: str, view: View) -> NotFound:
-    for entry in view.entries.values():
-        if entry.name == name and entry.holder.pods_folder:
+def of_records(ctx: NodeContext, own: Sequence[Record]) -> list[Status]:
+    return _describe(ctx, ctx.ledger.read(whole=True), own, [])
+
+
+def not_found(ctx: NodeContext, name: str) -> NotFound:
+    for entry in ctx.ledger.named((names.split_task(name) or (name,))[0]):
+        if entry.holder.pods_folder:
             return NotFound(f"{name} is a pod of this node's cluster", "Use kubectl for that.")
-        if entry.name == name and entry.owner_uid != ctx.uid:
-            return NotFound(
-                f"{name} belongs to {user_name(entry.owner_uid)}", "Only its owner can do that."
-            )
-        if entry.name == name:
-            return NotFound(
-                f"{name} is a lease, which has no process or log of its own",
-                "It ends when the program that took it releases it or exits.",
-            )
+        if entry.owner_uid != ctx.uid:
+            owner = user_name(entry.owner_uid)
+            remedy = "Only its owner can do that."
+            if ctx.uid == 0:
+                remedy = f"To stop, hold, release or update it, add --user {owner}."
+            return NotFound(f"{name} belongs to {owner}", remedy)
     close = suggest(name, job_store.names(ctx, active=False))
     return NotFound(
         f"there is no workload named {name}",
@@ -83,40 +96,43 @@ def not_found(ctx: NodeContext, name: str, view: View) -> NotFound:
     )
 
 
+def _folded(statuses: Sequence[Status]) -> list[Status]:
+    """Leave the tasks out, and give each array the grants of those that run."""
+    tasks: dict[tuple[str, str, str], list[Status]] = {}
+    for status in statuses:
+        if status.array:
+            tasks.setdefault((status.owner, status.namespace, status.array), []).append(status)
+    if not tasks:
+        return list(statuses)
+    folded = []
+    for status in (each for each in statuses if not each.array):
+        if own := tasks.pop((status.owner, status.namespace, status.name), None):
+            grants = tuple(grant for task in own if not task.ended for grant in task.grants)
+            idle = [task.idle_since for task in own if task.grants and not task.ended]
+            idle_since = max(filter(None, idle)) if idle and all(idle) else None
+            status = replace(status, grants=grants, idle_since=idle_since)
+        folded.append(status)
+    # Tasks whose array is gone still hold their devices.
+    return [*folded, *(task for own in tasks.values() for task in own if not task.ended)]
+
+
 def _describe(
     ctx: NodeContext,
     view: View,
-    records: Sequence[Record],
+    read: Sequence[Record],
     entries: Sequence[Entry],
     inventory: Inventory | None = None,
     owners: Owners | None = None,
 ) -> list[Status]:
     """Make statuses. The view is newer than the records, and so decides who holds what."""
-    own: dict[str, Record] = {}
-    for record in records:
-        latest: Record | None = record
-        if not record.ended and record.entry.id not in view.entries:
-            latest = JobFiles(ctx, record.entry.name).load()
-        if (
-            latest
-            and latest.entry.id == record.entry.id
-            and (latest.ended or latest.state == record.state)
-        ):
-            own[record.entry.id] = latest
+    own = _still_true(ctx, view, read)
     shown = {key: record.entry for key, record in own.items()} | {
         e.id: e for e in entries if not e.is_placeholder
     }
     shown = {key: view.entries.get(key, entry) for key, entry in shown.items()}
-    positions = {entry.id: at for at, entry in enumerate(view.queue(), 1)}
-    refused, hindrance = {}, ""
-    if shown.keys() & positions.keys():
+    if any(entry.waiting and key in view.entries for key, entry in shown.items()):
         inventory = inventory or ctx.inventory()
-        try:
-            refused = preview(view, inventory, ctx.rules()).refused
-        except StateError as error:
-            hindrance = error.cause
-    # A sweep's equal requests share one refusal.
-    texts: dict[int, str] = {}
+    outlook = Outlook(ctx, view, inventory)
 
     used, intruders = {}, {}
     if booked := [entry for key, entry in shown.items() if key in view.entries and entry.grants]:
@@ -128,36 +144,40 @@ def _describe(
             intruders = observe(Host(inventory), view.bookings(), owners).intruders
         used = with_use(ctx, booked, inventory, owners)
 
-    statuses, overbooked = [], _overbooked(view)
+    statuses, overbooked, has_changed = [], _overbooked(view), cache(programs.has_changed)
     for key, entry in shown.items():
-        message = ""
-        if key in refused:
-            shared = id(refused[key])
-            message = texts[shared] = texts.get(shared) or refused[key].describe()
-        elif entry.waiting and entry.retries_at > time.time():
-            message = "its start failed, and will be tried again"
-        elif key in own and entry.waiting and key in view.entries and view.is_away(entry):
-            message = _why_on_hold(ctx, entry)
-        elif key in view.entries:
-            message = _NOTES.get(view.verdicts[key].state, hindrance * entry.waiting)
-        status = replace(
-            _from_entry(ctx, entry), message=message, queue_position=positions.get(key)
-        )
-        status = replace(status, grants=used.get(key, status.grants))
-        if overbooked and key in view.entries:
-            status = replace(status, grants=tuple(_beside(x, overbooked) for x in status.grants))
-        status = _with_record(status, own[key]) if key in own else status
+        fields, record = _from_entry(ctx, entry), own.get(key)
+        if key in view.entries:
+            fields |= outlook.fields_of(entry)
+            fields["grants"] = tuple(
+                _beside(x, overbooked) for x in used.get(key, fields["grants"])
+            )
+            if view.verdicts[key].state == "unknown":
+                fields["message"] = _UNSEEN
+        if record:
+            _add_record(ctx, fields, record)
+            is_waiting = record.state == "queued" and not record.has_run
+            if record.script and (
+                has_changed(record.script) if is_waiting else record.script_has_changed
+            ):
+                fields["changed_script"] = record.script.path
+        if entry.tasks:
+            _add_tasks(ctx, fields, record, view)
+        status = Status(**fields)
         statuses.append(_with_intruders(status, intruders) if key in used else status)
     return statuses
 
 
-def _why_on_hold(ctx: NodeContext, entry: Entry) -> str:
-    if lacking := entry.holder.durable and revive.lacking_for(ctx, entry):
-        return (
-            f"its supervisor is gone, and this login lacks the {lacking} that it was submitted "
-            "with; any gpuyard command in a login that has them resumes it"
-        )
-    return _NOTES["away"]
+def _still_true(ctx: NodeContext, view: View, read: Sequence[Record]) -> dict[str, Record]:
+    """Return the records by id. One whose entry has gone since it was read is read again."""
+    own = {}
+    for record in read:
+        latest: Record | None = record
+        if not record.ended and record.entry.id not in view.entries:
+            latest = current_record(ctx, JobFiles(ctx, record.entry.name), record.entry.id)
+        if latest:  # One that has started since holds devices which this view gives to others.
+            own[record.entry.id] = record if latest.is_live else latest
+    return own
 
 
 def _with_intruders(status: Status, intruders: Mapping[str, Sequence[str]]) -> Status:
@@ -190,67 +210,98 @@ def _beside(grant: Grant, overbooked: Mapping[str, str]) -> Grant:
     return grant
 
 
-_NOTES = {
-    "away": "its waiting process is gone or stuck, so others go first until that is back",
-    "unknown": "its processes cannot be seen from here, so it keeps its devices",
-}
-
-
-def _from_entry(ctx: NodeContext, entry: Entry) -> Status:
-    main = entry.holder.main
+def _from_entry(ctx: NodeContext, entry: Entry) -> dict[str, Any]:
+    """Return the fields that every member may see."""
+    first = None if entry.waiting else entry.holder.first
     namespace, name = names.split(entry.name)
-    return Status(
-        name=name,
-        namespace=namespace,
-        backend=entry.backend,
-        state="queued" if entry.waiting else "running",
-        grants=entry.grants or (),
-        owner=user_name(entry.owner_uid),
-        request="; ".join(request.describe() for request in entry.requests),
-        priority=entry.priority,
-        time_limit_seconds=entry.time_limit_seconds,
-        pid=main.pid if main else None,
-        submitted_at=datetime.fromtimestamp(entry.arrived_at, UTC),
-        started_at=_time(entry.granted_at),
-        simulated=ctx.settings.simulate is not None,
-    )
+    return {
+        "name": name,
+        "namespace": namespace,
+        "backend": entry.backend,
+        "state": "queued" if entry.waiting else "running",
+        "message": "",
+        "grants": entry.grants or (),
+        "owner": user_name(entry.owner_uid),
+        "request": "; ".join(request.describe() for request in entry.requests),
+        "priority": entry.priority,
+        "time_limit_seconds": entry.time_limit_seconds,
+        "preemptible": entry.preemptible,
+        "tasks": entry.tasks,
+        "array": (names.split_task(name) or (None,))[0] if entry.array_id else None,
+        "cpus": entry.millicores / 1000 or None,
+        "memory_bytes": entry.memory_bytes or None,
+        "idle_since": moment(entry.idle_since),
+        "pid": first.pid if first else None,
+        "submitted_at": moment(entry.arrived_at),
+        "started_at": moment(entry.granted_at),
+        "simulated": ctx.settings.simulate is not None,
+    }
 
 
-def _with_record(status: Status, record: Record) -> Status:
-    main = record.entry.holder.main
-    status = replace(
-        status,
-        command=record.command,
-        pid=main.pid if main else None,
-        started_at=_time(record.started_at),
-        ports=record.ports,
-        reason=record.reason,
-        attempt=record.attempt,
-        restarts=record.restarts + sum(container.restarts for container in record.containers),
-        containers=record.containers,
-        labels=record.labels,
-        annotations=record.annotations,
-    )
+def _add_record(ctx: NodeContext, fields: dict[str, Any], record: Record) -> None:
+    """Add what only its owner may see, and let the record decide where it knows better."""
+    first = None if record.state == "queued" else record.entry.holder.first
+    fields |= {
+        "command": record.command,
+        "working_dir": record.working_dir,
+        "log_path": JobFiles(ctx, record.entry.name).log_path(record),
+        "pid": first.pid if first else None,
+        "started_at": moment(record.started_at),
+        "ports": record.ports,
+        "attempt": record.attempt,
+        "restarts": record.restarts + sum(container.restarts for container in record.containers),
+        "containers": record.containers,
+        "labels": record.labels,
+        "annotations": record.annotations,
+        "enforcement": _enforcement(record),
+    }
     if record.usage:
-        advice = advice_for(status.grants, record.usage, succeeded=record.state == "succeeded")
-        status = replace(status, usage=record.usage, advice=advice)
+        advice = advice_for(fields["grants"], record.usage, succeeded=record.state == "succeeded")
+        fields |= {"usage": record.usage, "advice": advice}
     if record.ended:
-        return replace(
-            status,
-            state=record.state,
-            exit_code=record.exit_code,
-            message=record.message or record.notice,
-            ended_at=_time(record.ended_at),
+        fields |= {"state": record.state, "reason": record.reason, "exit_code": record.exit_code}
+        fields |= {"message": record.message or record.notice, "ended_at": moment(record.ended_at)}
+        fields |= dict.fromkeys(("ends_at", "starts_at", "queue_position", "idle_since"))
+    elif record.is_live:
+        message = record.warning or record.message or record.notice or fields["message"]
+        fields |= {"state": record.state, "reason": record.reason, "message": message}
+        if record.entry.time_limit_seconds:
+            fields |= {"ends_at": moment(time.time() + record.seconds_left), "end_is_firm": True}
+    elif fields["state"] == "running":
+        fields |= {"state": "starting", "reason": record.reason, "message": record.message}
+    elif record.entry.is_held:
+        fields |= {"reason": "held", "message": record.hold_message}
+    elif record.needs:
+        fields |= {"reason": "dependency", "message": records.awaited(record)}
+    elif record.message:
+        fields["reason"] = record.reason
+        if not (fields.get("queue_position") and fields["message"]):
+            fields["message"] = record.message
+    if record.needs and not record.ended:
+        fields["after"] = tuple(need.name for need in record.needs)
+
+
+def _enforcement(record: Record) -> str:
+    entry = record.entry
+    if record.containers:
+        return (
+            "its engine enforces both as limits" if entry.millicores or entry.memory_bytes else ""
         )
-    if record.is_live:
-        message = record.message or record.notice or status.message
-        return replace(status, state=record.state, message=message)
-    if status.state == "running" and record.state == "queued":
-        return replace(status, state="starting", message=record.message)
-    if record.message and not (status.queue_position and status.message):
-        return replace(status, message=record.message)
-    return status
+    parts = ["CPUs are booked, not enforced"] * bool(entry.millicores)
+    if entry.memory_bytes:
+        parts.append(f"RAM is checked every {record.terms.check_seconds:g} s, and more stops it")
+    return "; ".join(parts)
 
 
-def _time(epoch_seconds: float | None) -> datetime | None:
-    return None if epoch_seconds is None else datetime.fromtimestamp(epoch_seconds, UTC)
+def _add_tasks(ctx: NodeContext, fields: dict[str, Any], record: Record | None, view: View) -> None:
+    """Give an array its counts and its state. Its owner's files are fresher than the ledger."""
+    if record and record.array:
+        from gpuyard.backends.host.arrays import Array
+
+        with suppress(StateError):
+            array = Array(ctx, record)
+            fields["tasks"] = array.counts(view.bookings())
+            fields["started_at"] = moment(array.began_at())
+    counts = fields["tasks"]
+    if fields["state"] == "queued" and counts.running:
+        fields["state"] = "running"

@@ -1,8 +1,10 @@
 """From a workload to a checked entry and record. Nothing is booked or written here."""
 
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,10 +12,10 @@ from msgspec.structs import replace
 from gpuyard import executors
 from gpuyard.access.allocation import allocation_of
 from gpuyard.access.edits import check_extras
-from gpuyard.backends.host import launch
+from gpuyard.backends.host import launch, programs
 from gpuyard.backends.host.job_store import JobFiles
-from gpuyard.backends.host.records import Record
-from gpuyard.backends.host.scheduler import waiting_holder
+from gpuyard.backends.host.records import ArrayTerms, Record
+from gpuyard.backends.host.scheduler import host_capacity, waiting_holder
 from gpuyard.backends.interface import Change, RunOptions
 from gpuyard.executors.caller import Caller
 from gpuyard.executors.interface import JobSpec
@@ -23,16 +25,21 @@ from gpuyard.model.containers import ImageChoice
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.names import qualify
+from gpuyard.model.parts import parse_millicores
 from gpuyard.model.requests import NO_GPUS, Gpus, Request, Steps
-from gpuyard.model.statuses import ContainerStatus
+from gpuyard.model.statuses import ContainerStatus, TaskCounts
 from gpuyard.model.text import valid_unicode
-from gpuyard.model.workloads import Workload
+from gpuyard.model.units import format_bytes, parse_bytes
+from gpuyard.model.workloads import Workload, parse_time_limit
 from gpuyard.node.context import NodeContext
 from gpuyard.placement.allocator import place_together
 from gpuyard.placement.host import Host
 from gpuyard.placement.refusal import Refusal
 from gpuyard.placement.resolve import check_steps, resolve
 from gpuyard.queueing.quotas import place_alone
+
+if TYPE_CHECKING:
+    from gpuyard.backends.host.hooks import Hook
 
 
 class Prepared(Struct, frozen=True):
@@ -42,6 +49,9 @@ class Prepared(Struct, frozen=True):
     spec: JobSpec
     inventory: Inventory
     images: tuple[ImageChoice, ...] = ()
+    # An array's texts and the hook, which are stored apart from the spec.
+    texts: Sequence[str] = ()
+    hook: "Hook | None" = None
 
 
 def checked_request(
@@ -93,35 +103,53 @@ def new_entry(
     *,
     name: str | None,
     namespace: str | None = None,
-    kind: str,
+    stem: str,
     priority: int,
     detached: bool,
+    preemptible: bool = False,
 ) -> Entry:
     """Return a waiting entry, or refuse requests that can never fit."""
-    placed = place_alone(inventory, ctx.rules(), ctx.uid, requests)
+    check_priority(ctx, priority)
+    placed = place_alone(inventory, ctx.rules(), ctx.uid, requests, preemptible=preemptible)
     if isinstance(placed, Refusal) and placed.permanent:
         raise placed.error()
     entry_id = os.urandom(8).hex()
     namespace = namespace or ctx.namespace
-    now = time.time()
     supervised = Holder(lifeline=ctx.helper_lifeline("supervisor"), durable=True)
     return Entry(
         id=entry_id,
-        # Not from the command: everyone can read the name.
-        name=qualify(name, namespace) if name else _unused_name(ctx, kind, namespace),
+        name=qualify(name, namespace) if name else _unused_name(ctx, stem, namespace),
         owner_uid=ctx.uid,
         priority=priority,
-        arrived_at=now,
+        arrived_at=time.time(),
         requests=tuple(requests),
         holder=supervised if detached else waiting_holder(entry_id),
-        passes_left=ctx.settings.max_passes,
-        yields_until=now + ctx.settings.max_pass_seconds,
+        preemptible=preemptible,
     )
 
 
-def _unused_name(ctx: NodeContext, kind: str, namespace: str) -> str:
+def check_priority(ctx: NodeContext, priority: int) -> None:
+    most = ctx.rules().of(ctx.uid).max_priority
+    # The default is always possible, or a negative limit would refuse a plain `run`.
+    if most is not None and priority > max(most, 0):
+        problem = f"is more than the {max(most, 0)} that you may have"
+        raise InvalidField("priority", problem, "Lower it, or ask the administrator.")
+
+
+def allowed_time_limit(
+    ctx: NodeContext, asked: str | None, requests: Sequence[Request]
+) -> float | None:
+    """Return the time limit in seconds under the rules, which leave work with no device alone."""
+    seconds = None if asked is None else parse_time_limit(asked)
+    if all(request.count == 0 for request in requests):
+        return seconds
+    is_unlimited = asked is not None and seconds is None
+    return ctx.rules().of(ctx.uid).time_limit_seconds(math.inf if is_unlimited else seconds)
+
+
+def _unused_name(ctx: NodeContext, stem: str, namespace: str) -> str:
     while True:
-        name = qualify(f"{kind}-{os.urandom(3).hex()}", namespace)
+        name = qualify(f"{stem}-{os.urandom(3).hex()}", namespace)
         if not JobFiles(ctx, name).exists():
             return name
 
@@ -134,16 +162,38 @@ def prepare(ctx: NodeContext, workload: Workload, options: RunOptions) -> Prepar
         check_name(workload)
     name = options.on or executors.default_name(ctx.settings, has_image=workload.has_image)
     caller = Caller.current(options.env).without_parents_choices()
-    spec = ctx.executor(name).prepare(workload, caller, options.streams)
-    prepared = prepared_from(ctx, spec, options.env, detached=options.streams.detached)
-    record = replace(prepared.record, remove_when_ended=options.remove_when_ended)
+    streams, texts = options.streams, workload.tasks
+    if not streams.detached and (field := workload.needs_detaching()):
+        raise InvalidField(field, "is only for a detached job", "Add --detach.")
+    if options.no_wait and (workload.after or workload.after_any):
+        raise InvalidField("no_wait", "is given beside a dependency", "Keep one of them.")
+    if texts:
+        workload = replace(workload, tasks=(), array=f"0-{len(texts) - 1}")
+    spec = ctx.executor(name).prepare(workload, caller, streams)
+    prepared = prepared_from(ctx, spec, options.env, detached=streams.detached)
+    record = replace(
+        prepared.record,
+        remove_when_ended=options.remove_when_ended,
+        has_texts=bool(texts),
+        output=streams.output and valid_unicode(os.path.join(caller.working_dir, streams.output)),
+    )
+    if command := ctx.settings.on_end if workload.on_end is None else workload.on_end:
+        from gpuyard.backends.host.hooks import hook_for
+
+        prepared = replace(prepared, hook=hook_for(command, caller))
+        record = replace(record, has_hook=True, entry=replace(record.entry, may_restart=True))
+    if workload.after or workload.after_any:
+        from gpuyard.backends.host import dependencies
+
+        needs = dependencies.resolve(ctx, workload, record.entry.name)
+        record = replace(record, needs=needs, entry=replace(record.entry, dependencies=len(needs)))
     if any(each.gpus and each.gpus.isolation == "library" for _, each, _ in workload.members()):
         grants = place_together(Host(prepared.inventory), {}, record.entry.requests)
         if not isinstance(grants, Refusal):
             booked = replace(record, entry=replace(record.entry, grants=grants))
             plan = launch.plan_for(ctx, booked, spec, prepared.inventory)
             launch.refuse_unenforced(spec, plan.obstacles)
-    return replace(prepared, record=record)
+    return replace(prepared, record=record, texts=texts)
 
 
 def prepared_from(
@@ -175,27 +225,50 @@ def prepared_from(
         inventory,
         name=workload.name,
         namespace=workload.namespace,
-        kind="job",
+        stem=programs.stem_of(workload.main),
         priority=workload.priority,
         detached=detached,
+        preemptible=workload.preemptible,
     )
     main, grace_seconds = workload.main, workload.grace_seconds
-    limit_seconds = workload.time_limit_seconds
-    if any(request.count != 0 for request in requests):
-        limit_seconds = ctx.rules().of(ctx.uid).time_limit_seconds(limit_seconds)
+    grace_seconds = ctx.settings.grace_seconds if grace_seconds is None else grace_seconds
     restart = "no" if runs_containers else main.restart or workload.restart
+    entry = replace(
+        _with_host_resources(entry, workload, are_limits=runs_containers),
+        backend=spec.executor,
+        time_limit_seconds=allowed_time_limit(ctx, workload.time_limit, requests),
+        may_restart=restart != "no" or workload.retries > 0,
+    )
+    if workload.preemptible:
+        from gpuyard.model.signals import LONGEST_NOTICE_SECONDS, notice_seconds
+
+        seconds = notice_seconds(workload.warn_signal, grace_seconds)
+        entry = replace(entry, notice_seconds=seconds + min(grace_seconds, LONGEST_NOTICE_SECONDS))
+    array = None
+    if ids := workload.task_ids():
+        array = ArrayTerms(ids=workload.array or "", max_failures=workload.max_failures)
+        counts = TaskCounts(queued=len(ids))
+        entry = replace(entry, tasks_left=len(ids), tasks=counts, max_parallel=ids.max_parallel)
+    working_dir = script = None
+    if not runs_containers:
+        working_dir = os.path.normpath(
+            os.path.join(spec.caller.working_dir, main.working_dir or "")
+        )
+        if path := programs.script_in([*main.command, *main.args]):
+            script = programs.stamp_of(os.path.join(working_dir, path))
     record = Record(
-        entry=replace(
-            entry,
-            backend=spec.executor,
-            time_limit_seconds=limit_seconds,
-            may_restart=restart != "no",
-        ),
+        entry=entry,
         command=tuple(map(valid_unicode, (*main.program("(script)"), *main.args))),
         detached=detached,
         supervisor=entry.holder.lifeline if detached else "",
         restart=restart,
-        grace_seconds=ctx.settings.grace_seconds if grace_seconds is None else grace_seconds,
+        retries=workload.retries,
+        retries_left=workload.retries,
+        grace_seconds=grace_seconds,
+        warn_signal=workload.warn_signal,
+        array=array,
+        working_dir=working_dir and valid_unicode(working_dir),
+        script=script,
         labels={key: valid_unicode(text) for key, text in workload.labels.items()},
         annotations={key: valid_unicode(text) for key, text in workload.annotations.items()},
         terms=ctx.settings.share_terms(),
@@ -205,22 +278,59 @@ def prepared_from(
     return Prepared(record, spec, inventory)
 
 
+def _with_host_resources(entry: Entry, workload: Workload, *, are_limits: bool) -> Entry:
+    """Book the CPUs and RAM that the lasting containers name. A limit may exceed the host."""
+    lasting = [container for _, container, role in workload.members() if role != "init"]
+    millicores = sum(parse_millicores(each.cpus) for each in lasting if each.cpus)
+    memory_bytes = sum(parse_bytes(each.memory, "memory") for each in lasting if each.memory)
+    most = host_capacity()
+    if millicores > most.millicores and not are_limits:
+        problem = f"this host has only {most.millicores // 1000}"
+        raise InvalidField("containers[0].cpus", problem, "Ask for fewer.")
+    if memory_bytes > most.memory_bytes and not are_limits:
+        problem = f"this host has only {format_bytes(most.memory_bytes, round_down=True)} of RAM"
+        raise InvalidField("containers[0].memory", problem, "For GPU memory, write --gpu-memory.")
+    return replace(
+        entry,
+        millicores=min(millicores, most.millicores),
+        memory_bytes=min(memory_bytes, most.memory_bytes),
+    )
+
+
 def with_digest(ctx: NodeContext, prepared: Prepared) -> Prepared:
+    return replace(prepared, record=replace(prepared.record, digest=_digest(ctx, prepared)))
+
+
+def _digest(ctx: NodeContext, prepared: Prepared, **other_fields: object) -> str:
     place = ctx.executor(prepared.record.backend).place_of(prepared.spec)
     # Not of the images that were chosen, which depend on the cards that are free.
     asked = prepared.spec.workload.with_images({x.container: x.asked for x in prepared.images})
-    return replace(prepared, record=replace(prepared.record, digest=asked.digest(place)))
+    if prepared.texts:
+        asked = replace(asked, array=None, tasks=prepared.texts)
+    return replace(asked, **other_fields).digest(place)
 
 
-def change_by(ctx: NodeContext, new: Record) -> Change:
-    """Say what applying a record would do to a live workload of its name."""
-    old = JobFiles(ctx, new.entry.name).load() if new.digest else None
+def change_by(ctx: NodeContext, prepared: Prepared) -> Change:
+    """Say what applying a workload would do to a live one of its name."""
+    new, files = prepared.record.entry, JobFiles(ctx, prepared.record.entry.name)
+    old = files.load() if prepared.record.digest else None
     if old is None or old.ended:
         return "create"
     if not old.digest:
         raise InvalidField(
             "name",
-            f"{new.entry.name} is {old.state}, and came from `run`, not from a file",
+            f"{new.name} is {old.state}, and came from `run`, not from a file",
             "Choose another name, or stop that one first.",
         )
-    return "none" if old.digest == new.digest else "replace"
+    first = files.load_description() or {}
+    terms = {"priority": first.get("priority", 0), "time_limit": first.get("time_limit")}
+    if old.digest != _digest(ctx, prepared, **terms):
+        return "replace"
+    # An equal file changes nothing, even if the rules' default time limit has changed since.
+    if old.digest == prepared.record.digest and not files.load_changes():
+        return "none"
+    is_same = (old.entry.priority, old.entry.time_limit_seconds) == (
+        new.priority,
+        new.time_limit_seconds,
+    )
+    return "none" if is_same else "update"

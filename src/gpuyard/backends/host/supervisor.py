@@ -1,25 +1,27 @@
 """The supervisor: it waits on behalf of a user's detached jobs, and starts each at its turn.
 
 There is one for each session, since a job inherits groups and limits that no process can raise.
-It ends when none of its jobs waits, has a time limit or may restart. It holds no state of its own,
-so it can be killed at any moment.
+It ends when none of its jobs waits or needs its keeper watched. It holds no state of its own, so
+it can be killed at any moment.
 """
 
+import math
 import threading
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import daemon, launch, lifecycle, revive
+from gpuyard.backends.host import arrays, daemon, keeper, launch, lifecycle, records, revive
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
-from gpuyard.backends.host.reconcile import settle_all
+from gpuyard.backends.host.reconcile import hear_news, settle_all
 from gpuyard.backends.host.scheduler import Booking, Watch, release_orphans, schedule_pass, sleep
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.ledger import View
 from gpuyard.ledger.lifelines import Lifeline
-from gpuyard.model.errors import GpuyardError, Hindered, StateError
-from gpuyard.model.statuses import Observation
+from gpuyard.model.errors import GpuyardError, Hindered, NotFound, StateError
+from gpuyard.model.statuses import STOPPED, Observation
 from gpuyard.node.context import NodeContext
 from gpuyard.system import session
 
@@ -27,99 +29,173 @@ _RETRY_SECONDS = 2
 _LOCK_WAIT_SECONDS = 5
 # Each start takes a thread and some descriptors.
 _MOST_STARTS = 16
-_KEEPER_CHECK_SECONDS = 2
+# Looking for jobs that nobody answers for takes time that grows with the queue.
+_SETTLE_SECONDS = 2
+# A process that ends this soon is not worth handing to the keeper.
+_BRIEF_SECONDS = 0.2
 
 
 def serve(ctx: NodeContext, lifeline: Lifeline) -> None:
     """Start this session's waiters as their turns come, and return when there is nothing to do."""
-    starts: set[str] = set()
-    while not ctx.user_folder.is_deleted:
-        if session.installation() != session.LOADED_FROM:
-            return _make_way(ctx, lifeline)
-        try:
-            if watch := _pass(ctx, lifeline, starts):
-                sleep(ctx, watch, lifeline)
-                continue
-            # Let go before the last look: a submitter that then finds the lifeline free starts
-            # another supervisor, and one that found it held has already written its entry.
-            lifeline.close()
-            with ctx.ledger.transaction() as ledger:
-                has_work = _waiters(ctx, ledger) or revive.guarded_bookings(ctx, ledger)
-                retaken = daemon.take(ctx, "supervisor") if has_work else None
-            if retaken is None:
-                return None
-            lifeline = retaken
-        except (GpuyardError, OSError) as error:
-            # A full disk or a damaged ledger, which every command reports. The queue can wait.
-            daemon.log(ctx, "the queue is held up", error)
-            if lifeline.fd < 0:
-                return None
-            time.sleep(_RETRY_SECONDS)
-    return None
-
-
-def _make_way(ctx: NodeContext, lifeline: Lifeline) -> None:
-    """Leave the waiters to the installation that has replaced ours. Its supervisor adopts them."""
-    lifeline.close()
-    if session.installation():
+    supervisor = _Supervisor(ctx)
+    daemon.serve_until_idle(ctx, "supervisor", lifeline, supervisor.step, supervisor.has_work)
+    if session.installation() not in (None, session.LOADED_FROM):
+        # The supervisor of the installation that has replaced ours adopts the waiters.
         daemon.spawn(ctx, "supervisor", None)
 
 
-def _pass(ctx: NodeContext, lifeline: Lifeline, starts: set[str]) -> Watch | None:
-    """Start what is due, and say what to sleep on. None if there is nothing left to wait for."""
-    began_at, inventory = time.time(), ctx.inventory()
-    lifeline.drain()
-    result = schedule_pass(ctx, inventory, most_bookings=_MOST_STARTS - len(starts))
-    for booking in result.bookings:
-        starts.add(booking.entry.id)
-        threading.Thread(target=_start, args=(ctx, booking, starts)).start()
-    settle_all(ctx, result.view)
-    if release_orphans(ctx, result.view):
-        return Watch(seconds=0)
-    revive.revive_supervisor(ctx, result.view)
-    seconds = result.watch.seconds
-    if guarded := revive.guarded_bookings(ctx, result.view):
-        seconds = min(seconds, _KEEPER_CHECK_SECONDS)
-    if waiters := _waiters(ctx, result.view):
-        pauses = (e.retries_at - time.time() for e in waiters if e.retries_at > began_at)
-        return replace(result.watch, seconds=min([seconds, *pauses]))
-    return Watch(seconds=seconds) if guarded or starts else None
+class _Supervisor:
+    def __init__(self, ctx: NodeContext) -> None:
+        self._ctx, self._name = ctx, ctx.helper_lifeline("supervisor")
+        self._starts: set[str] = set()
+        self._busy_at, self._settled_at = time.monotonic(), -math.inf
+        self._mended_ids: set[str] = set()
 
+    def _is_outdated(self) -> bool:
+        return self._ctx.user_folder.is_deleted or session.installation() != session.LOADED_FROM
 
-def _waiters(ctx: NodeContext, view: View) -> list[Entry]:
-    own = ctx.helper_lifeline("supervisor")
-    return [entry for entry in view.entries.values() if entry.holder.lifeline == own]
-
-
-def _start(ctx: NodeContext, booking: Booking, starts: set[str]) -> None:
-    """Start one job on this thread, so that a slow engine holds up no other."""
-    try:
-        _start_from_files(ctx, booking)
-    except Exception as error:  # noqa: BLE001 - one job's failure spares the others
-        if isinstance(error, Hindered | StateError) or not isinstance(error, GpuyardError):
-            daemon.log(ctx, f"{booking.entry.name} did not start", error)
-    finally:
-        booking.lifeline.close()
-        starts.discard(booking.entry.id)
-        ctx.ledger.lifelines.wake(ctx.helper_lifeline("supervisor"))
-
-
-def _start_from_files(ctx: NodeContext, booking: Booking) -> None:
-    """Start a job from its owner's own files. The ledger only says whose turn it is."""
-    files = JobFiles(ctx, booking.entry.name)
-    with files.locked(_LOCK_WAIT_SECONDS) as is_ours:
-        record = files.load_of(booking.entry.id) if is_ours else None
-        if record is None or record.state != "queued":
-            return  # The booking goes with its lifeline, and a job that is still due is put back.
-        job = LockedJob(ctx, files, replace(record, entry=booking.entry), booking.lifeline)
+    def step(self, lifeline: Lifeline) -> bool:
+        if self._is_outdated():
+            return False
         try:
-            spec = files.load_spec()
-        except StateError as error:
-            if isinstance(error, Hindered):
-                lifecycle.postpone(job, error.cause)
+            if watch := self._pass(lifeline):
+                self._busy_at = time.monotonic()
+                sleep(self._ctx, watch, lifeline)
+            elif (seconds := daemon.LINGER_SECONDS - (time.monotonic() - self._busy_at)) > 0:
+                lifeline.wait(seconds)
             else:
-                lifecycle.finish(
-                    job, Observation("failed", error.cause, 125, reason="cannot_start")
-                )
-            raise
-        launch.start_detached(job, spec, booking.inventory, was_queued=True)
+                return False
+        except (GpuyardError, OSError) as error:
+            # A full disk or a damaged ledger, which every command reports. The queue can wait.
+            daemon.log(self._ctx, "the queue is held up", error)
+            time.sleep(_RETRY_SECONDS)
+        return True
+
+    def has_work(self) -> bool:
+        if self._is_outdated():
+            return False
+        with self._ctx.ledger.transaction() as ledger:
+            return bool(self._waiters(ledger) or revive.guarded_bookings(self._ctx, ledger))
+
+    def _waiters(self, view: View) -> list[Entry]:
+        return [entry for entry in view.entries.values() if entry.holder.lifeline == self._name]
+
+    def _pass(self, lifeline: Lifeline) -> Watch | None:
+        """Start what is due, and say what to sleep on. None if there is nothing to wait for."""
+        ctx, began_at = self._ctx, time.time()
+        inventory = ctx.inventory()
+        lifeline.drain()
+        hear_news(ctx)
+        result = schedule_pass(ctx, inventory, most_bookings=_MOST_STARTS - len(self._starts))
+        for booking in result.bookings:
+            self._starts.add(booking.entry.id)
+            threading.Thread(target=self._start, args=(booking,)).start()
+        for name in result.done_arrays:
+            arrays.finish_if_done(ctx, name)
+        waiters = self._waiters(result.view)
+        has_mended = self._mend_arrays(waiters)
+        is_settled = time.monotonic() - self._settled_at >= _SETTLE_SECONDS
+        if is_settled:
+            self._settled_at = time.monotonic()
+            has_mended |= settle_all(ctx, result.view)
+            revive.revive_supervisor(ctx, result.view)
+        if release_orphans(ctx, result.view) or has_mended:
+            return Watch(seconds=0)
+        seconds = result.watch.seconds
+        guarded = revive.guarded_bookings(ctx, result.view)
+        if guarded or not is_settled:
+            seconds = min(seconds, self._settled_at + _SETTLE_SECONDS - time.monotonic())
+        if waiters:
+            pauses = (e.retries_at - time.time() for e in waiters if e.retries_at > began_at)
+            # Its own threads tell it when the jobs that they start have ended.
+            watched = [name for name in result.watch.lifelines if name not in self._starts]
+            return replace(result.watch, lifelines=watched, seconds=min([seconds, *pauses]))
+        return Watch(seconds=seconds) if guarded or self._starts else None
+
+    def _mend_arrays(self, waiters: list[Entry]) -> bool:
+        """Check each array once, since the last supervisor may have gone with a power cut."""
+        new = [x for x in waiters if x.tasks_left is not None and x.id not in self._mended_ids]
+        for entry in new:
+            with suppress(StateError):
+                if (record := JobFiles(self._ctx, entry.name).load_of(entry.id)) and record.array:
+                    arrays.Array(self._ctx, record).mend_states()
+        if new:
+            self._mended_ids = {entry.id for entry in waiters if entry.tasks_left is not None}
+        return bool(new)
+
+    def _start(self, booking: Booking) -> None:
+        """Start one job on this thread, so that a slow engine holds up no other."""
+        ctx, job = self._ctx, None
+        try:
+            if job := _locked_job(ctx, booking):
+                _start_from_files(job, booking)
+        except Exception as error:  # noqa: BLE001 - one job's failure spares the others
+            if isinstance(error, Hindered | StateError) or not isinstance(error, GpuyardError):
+                daemon.log(ctx, f"{booking.entry.name} did not start", error)
+            if job is None:  # Nothing has put it off, so it would be tried again at once.
+                time.sleep(_RETRY_SECONDS)
+            self._settled_at = -math.inf
+        finally:
+            if job:
+                job.let_go()
+            else:  # A job that is still due is put back.
+                self._settled_at = -math.inf
+            booking.lifeline.close()
+            self._starts.discard(booking.entry.id)
+            ctx.ledger.lifelines.wake(self._name)
+
+
+def _locked_job(ctx: NodeContext, booking: Booking) -> LockedJob | None:
+    """Find a booking's job in its owner's own files. The ledger only says whose turn it is."""
+    files, job = JobFiles(ctx, booking.entry.name), None
+    if files.is_task:
+        with suppress(NotFound):
+            array, position = arrays.Array.of_task(ctx, files.name)
+            job = array.make_job(position) if array.may_begin(position) else None
+    if job is None and files.try_lock(_LOCK_WAIT_SECONDS):
+        try:
+            record = files.load_of(booking.entry.id)
+            job = LockedJob(ctx, files, record) if record and record.state == "queued" else None
+        finally:
+            if job is None:
+                files.unlock()
+    if job:
+        job.record, job.lifeline = records.booked(job.record, booking.entry), booking.lifeline
+    return job
+
+
+def _start_from_files(job: LockedJob, booking: Booking) -> None:
+    files = job.files
+    # An array's `stop` cannot have seen a task that had no folder yet.
+    if files.is_task and files.origin.stop_request() is not None:
+        return lifecycle.finish(job, STOPPED)
+    try:
+        spec = files.load_spec()
+    except StateError as error:
+        if isinstance(error, Hindered):
+            lifecycle.postpone(job, error.cause)
+        else:
+            lifecycle.finish(job, Observation("failed", error.cause, 125, reason="cannot_start"))
+        raise
+    launch.start_detached(job, spec, booking.inventory, was_queued=True)
+    if job.record.containers or not _has_ended_at_once(job):
+        launch.hand_over(job)
+    return None
+
+
+def _has_ended_at_once(job: LockedJob) -> bool:
+    """Keep a process for a moment, and record its end if that comes. A sweep's often does."""
+    ctx = job.ctx
+    # The keeper takes the job, and replaces us, if we are killed meanwhile.
+    if not ctx.ledger.lifelines.is_held(ctx.helper_lifeline("keeper")):
+        with suppress(GpuyardError):
+            daemon.ensure(ctx, "keeper")
+    deadline, task = time.monotonic() + _BRIEF_SECONDS, keeper.recovered(job)
+    try:
+        while not task.poll():
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return False
+            task.wait(seconds)
+        return keeper.Keeper(job, task).finish_if_ended()
+    finally:
+        task.close()

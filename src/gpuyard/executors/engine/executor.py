@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuyard.clients.engine.api import BRIEF_PING_SECONDS, Api, filters, unless_refused
 from gpuyard.clients.engine.discovery import candidates
@@ -46,6 +47,9 @@ class EngineExecutor(Executor):
 
     def place_of(self, spec: JobSpec) -> str:
         return prepare.target_of(spec).engine.address
+
+    def detached(self, spec: JobSpec) -> JobSpec:
+        return replace(spec, target={**(spec.target or {}), "stdin": False})
 
     def image_env(
         self, spec: JobSpec, pull: OnProgress | None, before_pull: Callable[[], object]
@@ -95,14 +99,12 @@ class EngineExecutor(Executor):
     def logs(self, job: JobView, query: "LogQuery") -> Iterator[bytes]:
         from gpuyard.executors.engine import logs
 
-        return (b"".join([data for _, data in batch]) for batch in logs.read(job, query))
+        return logs.across_attempts(job, query)
 
-    def save_log(self, job: JobView, attempt: int) -> None:
-        from gpuyard.executors import log_files
-        from gpuyard.executors.commands import LogQuery
+    def save_log(self, folder: JobFolder, attempt: int) -> None:
+        from gpuyard.executors.engine import logs
 
-        log_files.drop_oldest(job.folder, attempt + 1)
-        log_files.save(job.folder, attempt, self.logs(job, LogQuery()))
+        logs.save(folder, attempt)
 
     def exec(self, job: JobView, command: "Command") -> "Completed":
         from gpuyard.executors.engine import exec

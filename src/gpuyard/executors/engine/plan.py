@@ -30,13 +30,13 @@ from gpuyard.model.parts import parse_millicores, parse_ports, parse_security_op
 from gpuyard.model.requests import Role
 from gpuyard.model.units import format_ranges, parse_bytes
 from gpuyard.model.workloads import Workload
-from gpuyard.system.procfs import ATTEMPT_VARIABLE, WORKLOAD_VARIABLE
 
 Json = dict[str, Any]
 # An engine's own "always" would bring a stopped container back, with no booking.
 _POLICIES = {"no": "no", "on-failure": "on-failure", "always": "unless-stopped"}
 # Any other was an administrator's choice, and is left alone.
 _FILE_LOG_DRIVERS = ("", "none", "json-file", "k8s-file")
+_LONGEST_HOST_NAME = 63
 _TMPFS_OPTIONS = "exec,mode=1777"
 
 
@@ -59,14 +59,19 @@ class Identity(Struct, frozen=True, kw_only=True):
     id: str
     name: str
     grace_seconds: float
-    attempt: int = 1
+    env: dict[str, str] = {}
 
     @property
     def labels(self) -> dict[str, str]:
         return {ID_LABEL: self.id, f"{OWN_LABEL_PREFIX}name": self.name}
 
+    @property
+    def plain_name(self) -> str:
+        """Its name without a task's brackets, which no container or host may have."""
+        return self.name.replace("[", "-").removesuffix("]")
+
     def engine_name(self, part: str) -> str:
-        return f"{self.name.replace('/', '.')}-{part}{suffix(self.id)}"
+        return f"{self.plain_name.replace('/', '.')}-{part}{suffix(self.id)}"
 
 
 class EnginePlan(Struct, frozen=True, kw_only=True):
@@ -210,8 +215,7 @@ def _variables(container: Container, edits: Edits) -> dict[str, str]:
 
 
 def _env(variables: Mapping[str, str], who: Identity) -> list[str]:
-    marks = {WORKLOAD_VARIABLE: who.id, ATTEMPT_VARIABLE: str(who.attempt)}
-    return [f"{name}={value}" for name, value in {**variables, **marks}.items()]
+    return [f"{name}={value}" for name, value in {**variables, **who.env}.items()]
 
 
 def _common(member: EngineContainer, workload: Workload, who: Identity, target: Target) -> Json:
@@ -391,7 +395,7 @@ def _namespaces(workload: Workload, who: Identity, target: Target) -> Json:
                     "HostPort": str(port.host_port or ""),
                 }
             )
-    name, network = split(who.name)[1], workload.network
+    name, network = split(who.plain_name)[1][-_LONGEST_HOST_NAME:], workload.network
     shm_bytes = target.default_shm_bytes
     if workload.shm_size:
         shm_bytes = parse_bytes(workload.shm_size, "shm_size")

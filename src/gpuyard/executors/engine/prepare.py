@@ -171,7 +171,7 @@ def plan_for(spec: JobSpec, granted: Granted) -> EnginePlan:
         id=granted.id,
         name=granted.name,
         grace_seconds=granted.grace_seconds,
-        attempt=granted.attempt,
+        env=granted.identity_env,
     )
     planned = replace(
         plan(spec.workload, who, target, edits),

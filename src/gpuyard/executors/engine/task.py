@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,14 @@ from contextlib import contextmanager, suppress
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.clients.engine.api import BRIEF_PING_SECONDS, JsonLines, Stream, Unreachable, filters
+from gpuyard.clients.engine.api import (
+    BRIEF_PING_SECONDS,
+    JsonLines,
+    Stream,
+    Unreachable,
+    filters,
+    unless_refused,
+)
 from gpuyard.executors.engine import objects
 from gpuyard.executors.engine.group import ID_LABEL, ContainerGroup, load_group
 from gpuyard.executors.engine.health import Health
@@ -182,6 +190,13 @@ class EngineTask(Task):
         self._runner.stop(grace_seconds)
         exit_code = self._runner.exit_code if end.exit_code is None else end.exit_code
         return replace(end, exit_code=exit_code, containers=self._runner.statuses, ports=())
+
+    def send_signal(self, number: int) -> None:
+        group = self._runner.group
+        with unless_refused():
+            group.api.call(
+                "POST", f"{group.main.path}/kill", {"signal": signal.Signals(number).name}
+            )
 
     def moved_to(self, folder: JobFolder, wake_fd: int) -> None:
         self._known = replace(self._known, folder=folder, wake_fd=wake_fd)

@@ -107,7 +107,8 @@ def _open_files(
         os.symlink(path, f"{folder.path}/{log_files.name_of(plan.attempt)}")
     else:
         fds["log_folder"] = open_fd(".", os.O_RDONLY | os.O_DIRECTORY)
-    stdin = open_fd(STDIN if folder.has(STDIN) else os.devnull, os.O_RDONLY)
+    stored = f"{folder.origin.path}/{STDIN}"
+    stdin = open_fd(stored if os.path.exists(stored) else os.devnull, os.O_RDONLY)
     return stdin, open_fd(_PIPE, os.O_WRONLY), fds
 
 

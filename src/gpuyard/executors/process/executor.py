@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuyard.access.edits import Edits
 from gpuyard.access.shares import with_libraries
@@ -53,6 +54,9 @@ class ProcessExecutor(Executor):
 
     def place_of(self, spec: JobSpec) -> str:
         return plans.with_edits(spec, Edits(env={})).working_dir
+
+    def detached(self, spec: JobSpec) -> JobSpec:
+        return replace(spec, target={**(spec.target or {}), "detached": True})
 
     def plan(self, spec: JobSpec, granted: Granted) -> ProcessPlan:
         return plans.plan(spec, granted, vendors_of(self.settings.vendors))
@@ -136,10 +140,7 @@ def _log(job: JobView, query: "LogQuery") -> Iterator[bytes]:
     seen, tail = job.observe(), query.tail
     if seen is None:
         return
-    # Between two attempts, the last one's output is what its owner is after.
-    attempt = seen.attempt
-    if seen.reason in ("restarting", "crash_loop") or (seen.state == "queued" and seen.was_ready):
-        attempt -= 1
+    attempt = log_files.attempt_to_show(seen)
 
     def may_grow() -> bool:
         now = job.observe() if query.follow else None

@@ -81,6 +81,8 @@ def run(plan: ProcessPlan, job: Foreground) -> int:
         job.tell(end.message)
         if end.reason == "time_limit" or not wait_status:
             wait_status = None
+    elif end.reason == STOPPED.reason and end.message != STOPPED.message:
+        job.tell(end.message)
     if wait_status is None and end.exit_code is None:
         raise CannotStart(f"{job.folder.name} has ended, but {UNKNOWN_END.message}")
     return (end.exit_code or 0) << 8 if wait_status is None else wait_status
@@ -283,12 +285,12 @@ class _ChildTask(ProcessTask):
         elif number == signals.CLIENT_GONE:
             # Whoever killed `gpuyard run` meant the command.
             self._request = CLIENT_KILLED
-            self._signal_main(signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
         elif number in signals.RELAYED:
             self._relay(signals.RELAYED[number])
         elif number in signals.FORWARDED:
             if self._client is None and received.si_pid:
-                self._signal_main(number)
+                self.send_signal(number)
             self._group_signals[number] = time.monotonic()
             if number == signal.SIGTERM:
                 shutdown.note_sigterm()
@@ -298,12 +300,8 @@ class _ChildTask(ProcessTask):
         # Not counted off, since two that come close together may merge for us or for the client.
         seen_at = self._group_signals.get(number)
         if seen_at is None or time.monotonic() - seen_at > _ECHO_SECONDS:
-            self._signal_main(number)
+            self.send_signal(number)
         elif self.wait_status is None and os.getpgid(self.main.pid) == self.main.pid:
             # It made a group of its own. Run bare, it would have been that group's leader.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.main.pid, number)
-
-    def _signal_main(self, number: int) -> None:
-        with suppress(PermissionError):
-            self.main.send(number)

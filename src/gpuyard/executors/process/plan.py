@@ -1,5 +1,6 @@
 """What the process executor would run, and what it must refuse."""
 
+import math
 import os
 from typing import Any
 
@@ -16,15 +17,15 @@ from gpuyard.executors.process import programs
 from gpuyard.hardware.vendors import Vendors
 from gpuyard.model.containers import parse_restart
 from gpuyard.model.errors import InvalidField, quote
-from gpuyard.model.parts import parse_ulimit
+from gpuyard.model.parts import parse_millicores, parse_ulimit
 from gpuyard.model.requests import NO_GPUS
 from gpuyard.model.units import GIB, format_ranges
-from gpuyard.model.workloads import Workload, changed_fields
-from gpuyard.system.procfs import ATTEMPT_VARIABLE, WORKLOAD_VARIABLE
+from gpuyard.model.workloads import QUEUE_FIELDS, Workload, changed_fields
 
 _HONOURED = (
-    *("name", "namespace", "containers", "labels", "annotations", "priority", "grace_seconds"),
-    *("host_network", "host_ipc", "share_pid", "time_limit", "restart"),
+    *QUEUE_FIELDS,
+    *("name", "namespace", "containers", "labels", "annotations", "grace_seconds"),
+    *("host_network", "host_ipc", "share_pid", "restart", "cpus", "memory"),
     *("command", "args", "script", "working_dir", "env", "pass_env", "gpus", "ulimits"),
 )
 # An inline script is an open file in memory. As in native/parent/spec.h.
@@ -63,6 +64,7 @@ class ProcessPlan(Struct, frozen=True, kw_only=True):
     output: Output
     job_id: str = ""
     attempt: int = 1
+    identity_env: dict[str, str] = {}
     # A simulated host's CPUs and NUMA nodes need not exist here.
     is_simulated: bool = False
 
@@ -76,8 +78,7 @@ class ProcessPlan(Struct, frozen=True, kw_only=True):
 
     @property
     def whole_env(self) -> dict[str, str]:
-        marks = {WORKLOAD_VARIABLE: self.job_id, ATTEMPT_VARIABLE: str(self.attempt)}
-        return laid_over(self.caller.env, self.env, self.unset) | marks
+        return laid_over(self.caller.env, self.env, self.unset) | self.identity_env
 
     @property
     def search_path(self) -> list[str]:
@@ -151,8 +152,15 @@ def plan(spec: JobSpec, granted: Granted, vendors: Vendors) -> ProcessPlan:
         # Even if the command itself cannot load the limiter, what it starts may.
         obstacle = _program_obstacle(with_edits(spec, edits), share)
         edits = replace(edits, share=share)
+    planned = with_edits(spec, edits)
+    if granted.task and (path := planned.output.path):
+        from gpuyard.model.arrays import output_of
+
+        output = replace(planned.output, path=output_of(path, granted.task.id))
+        planned = replace(planned, output=output)
     return replace(
-        with_edits(spec, edits),
+        planned,
+        identity_env=granted.identity_env,
         limiter_obstacle=obstacle,
         job_id=granted.id,
         attempt=granted.attempt,
@@ -171,6 +179,9 @@ def with_edits(spec: JobSpec, edits: Edits) -> ProcessPlan:
     # Python would hold its output back until it exits, and lose it if it is stopped.
     if (output.detached or output.path) and "PYTHONUNBUFFERED" not in caller.env:
         env.setdefault("PYTHONUNBUFFERED", "1")
+    # Or OpenMP, and with it PyTorch and NumPy, would start a thread for each CPU of the host.
+    if container.cpus and "OMP_NUM_THREADS" not in caller.env:
+        env.setdefault("OMP_NUM_THREADS", str(math.ceil(parse_millicores(container.cpus) / 1000)))
     # Launchers refuse two device variables that disagree, even if one is another vendor's.
     unset = RESERVED_VARIABLES.union(edits.unset).difference(env) if edits.env else ()
     working_dir = caller.working_dir

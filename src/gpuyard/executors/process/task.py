@@ -4,6 +4,7 @@ import os
 import signal
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -75,6 +76,13 @@ class ProcessTask(Task):
             )
         end = replace(end, message="; ".join(filter(None, notes)))
         return end if end.exit_code is not None else replace(end, exit_code=own.exit_code)
+
+    def send_signal(self, number: int) -> None:
+        with suppress(PermissionError):
+            self.main.send(number)
+
+    def memory_bytes(self) -> int:
+        return sum(procfs.own_memory_bytes(each.pid) for each in self._processes())
 
     def _processes(self) -> Sequence[Stat]:
         own = self._own_processes()

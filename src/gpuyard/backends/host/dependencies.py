@@ -1,0 +1,149 @@
+"""`after` and `after_any`: jobs that wait for others to end, and keep no device meanwhile."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from gpuyard.backends.host import arrays, job_store, lifecycle, news
+from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host.lifecycle import LockedJob
+from gpuyard.backends.host.news import News
+from gpuyard.backends.host.records import Need, Record
+from gpuyard.model import names
+from gpuyard.model.errors import GpuyardError, InvalidField, NotFound, StateError, quote, suggest
+from gpuyard.model.statuses import Observation
+from gpuyard.model.workloads import Workload
+from gpuyard.node.context import NodeContext
+from gpuyard.system.failures import state_errors
+
+MOST_NEEDS = 1000
+_PAST_TENSE = {"failed": "failed", "stopped": "was stopped", news.REMOVED: "was removed"}
+
+
+def resolve(ctx: NodeContext, workload: Workload, own_name: str) -> tuple[Need, ...]:
+    """Return the jobs that a workload names, or refuse it. This changes nothing."""
+    namespace, needs = names.split(own_name)[0], {}
+    for field in ("after_any", "after"):  # The stricter wins, for a job that both name.
+        for text in getattr(workload, field):
+            try:
+                found = list(_named_by(ctx, text, namespace, own_name))
+            except NotFound as error:
+                raise InvalidField(field, error.cause, error.remedy) from None
+            except InvalidField as error:
+                raise InvalidField(field, error.problem, error.remedy) from None
+            for entry in (record.entry for record in found):
+                needs[entry.id] = Need(entry.name, entry.id, any_end=field == "after_any")
+            if len(needs) > MOST_NEEDS:
+                problem = f"names more than {MOST_NEEDS:,} workloads"
+                raise InvalidField(field, problem, "Make them one array.")
+            if cycle := _way_back(ctx, found, own_name):
+                problem = f"would make a cycle: {' after '.join([own_name, *cycle])}"
+                raise InvalidField(field, problem, "Leave one of them out.")
+    return tuple(needs.values())
+
+
+def is_known(ctx: NodeContext, text: str, own_name: str) -> bool:
+    """Whether a name or a label still stands for any workload."""
+    with suppress(NotFound):
+        return any(_named_by(ctx, text, names.split(own_name)[0], own_name))
+    return False
+
+
+def _named_by(ctx: NodeContext, text: str, namespace: str, own_name: str) -> Iterator[Record]:
+    if "=" in text:
+        known = job_store.names(ctx, active=False)
+        selector, has_any = names.parse_selector([text]), False
+        for name in (x for x in known if names.split(x)[0] == namespace and x != own_name):
+            with suppress(StateError):
+                if (record := JobFiles(ctx, name).load()) and names.matches(
+                    record.labels, selector
+                ):
+                    has_any = True
+                    yield record
+        if not has_any:
+            raise NotFound(f"no workload of yours has {quote(text)}", "Submit those first.")
+        return
+    key = names.qualify(text, namespace)
+    if key == own_name or (names.split_task(key) or (key,))[0] == own_name:
+        raise InvalidField("after", f"{own_name} would wait for itself", "Name another.")
+    if names.split_task(key):
+        array, position = arrays.Array.of_task(ctx, key)
+        yield array.shown_at(position)
+    elif record := JobFiles(ctx, key).load():
+        yield record
+    else:
+        close = suggest(key, job_store.names(ctx, active=False))
+        remedy = close if close.startswith("Did") else "Submit it first, without --rm."
+        raise NotFound(f"you have no workload named {key}", remedy)
+
+
+def _way_back(ctx: NodeContext, starts: Sequence[Record], own_name: str) -> list[str]:
+    """Return a chain of waiting jobs that leads to `own_name`, which is being replaced or rerun."""
+    if not JobFiles(ctx, own_name).exists():
+        return []
+    came_from = {record.entry.name: "" for record in starts}
+    for record in (frontier := list(starts)):
+        for need in () if record.ended else record.needs:
+            if need.name == own_name:
+                chain = [own_name, record.entry.name]
+                while came_from[chain[-1]]:
+                    chain.append(came_from[chain[-1]])
+                return chain[::-1]
+            if need.name not in came_from and (found := JobFiles(ctx, need.name).load_of(need.id)):
+                came_from[need.name] = record.entry.name
+                frontier.append(found)
+    return []
+
+
+def subscribe(job: LockedJob) -> None:
+    """Have a stored job hear of each end that it waits for, and take in those that have come."""
+    ctx, name = job.ctx, job.files.name
+    with state_errors(job.files.shown_path):
+        for need in job.record.needs:
+            files = JobFiles(ctx, need.name)
+            with suppress(NotFound):
+                if files.is_task:
+                    arrays.queue_alone(ctx, need.name)
+            news.subscribe(files, need.id, name)
+            record = files.load_of(need.id)
+            if record is None or record.ended:
+                news.send(ctx, News(name, need.id, record.state if record else news.REMOVED))
+    _take_in(job, [each for each in news.unheard(ctx) if each.dependant == name])
+
+
+def hear_all(ctx: NodeContext) -> None:
+    """Tell each dependant of the ends that concern it, and so on down a chain of failures."""
+    is_moving = True
+    while is_moving:
+        is_moving, by_name = False, defaultdict(list)
+        for each in news.unheard(ctx):
+            by_name[each.dependant].append(each)
+        for name, heard in by_name.items():
+            with suppress(GpuyardError), (files := JobFiles(ctx, name)).locked() as is_ours:
+                record = files.load()
+                if record and record.state == "queued" and record.needs:
+                    if not is_ours:
+                        continue
+                    _take_in(LockedJob(ctx, files, record), heard)
+                for each in heard:
+                    news.forget(ctx, each)
+                is_moving = True
+
+
+def _take_in(job: LockedJob, heard: Sequence[News]) -> None:
+    """Let a dependant go on, or end it. The news may be forgotten once this has returned."""
+    states: dict[str, str] = {}
+    # An end that was announced counts before a later look that found the job gone.
+    for each in sorted(heard, key=lambda each: each.state != news.REMOVED):
+        states[each.job_id] = each.state
+    for need in job.record.needs:
+        state = states.get(need.id, "succeeded")
+        if state != "succeeded" and not need.any_end:
+            why = f"it needed {need.name}, which {_PAST_TENSE.get(state, state)}"
+            lifecycle.finish(job, Observation("failed", why, 125, reason="dependency"))
+            break
+    else:
+        if states:
+            lifecycle.set_needs(job, tuple(x for x in job.record.needs if x.id not in states))
+    for each in heard:
+        news.forget(job.ctx, each)
