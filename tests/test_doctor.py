@@ -255,8 +255,8 @@ def test_what_is_closed_to_a_user(member, vendor_host, sysfs, short_path, listen
 
 
 def test_bad_settings(examine, driver, engine):
-    report = examine(max_passes="many")
-    assert report.of("settings").startswith("problem: GPUYARD_MAX_PASSES")
+    report = examine(keep_ended="many")
+    assert report.of("settings").startswith("problem: GPUYARD_KEEP_ENDED")
     assert [x["status"] for x in report[1:]] == ["unchecked"] * 11
     assert engine.requests == []
     assert "dgx-h100" in examine(simulate="dgx-h10").of("settings")

@@ -1,7 +1,9 @@
 import json
 import os
 import stat
+import tempfile
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +87,17 @@ def proxy(engine, cli, tmp_path_factory):
     opened.hung = False
     cli.clean_up()
     opened.close()
+
+
+@pytest.fixture
+def open_engine(engine):
+    """The variables for a socket that every user may use, as those in the docker group may."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        shared = Proxy(Path(folder, "engine"), engine.socket)
+        os.chmod(f"{folder}/engine", 0o666)
+        yield {engine.variable: shared.address, "GPUYARD_GRACE_SECONDS": "0"}
+        shared.close()
 
 
 @pytest.fixture

@@ -408,13 +408,10 @@ def test_a_detached_workload_with_rm_takes_its_containers_along(cli, engine):
     assert_nothing_left(cli, engine)
 
 
-def test_two_users_share_an_engine_and_one_queue(member, engine):
+def test_two_users_share_an_engine_and_one_queue(open_engine, member, engine):
     alice, bob = member(ALICE), member(BOB)
-    # A socket that both may use, as the members of the docker group may.
-    shared = Proxy(alice.folder.parent / "engine", engine.socket)
-    (alice.folder.parent / "engine").chmod(0o666)
     for user in (alice, bob):
-        user.env |= {engine.variable: shared.address, "GPUYARD_GRACE_SECONDS": "0"}
+        user.env |= open_engine
     run = "run", "--name", "w", "--gpus", "all", "--image", IMAGE
     alice(*run, "-d", "sleep", "600")
     container = container_id(alice)
@@ -425,4 +422,3 @@ def test_two_users_share_an_engine_and_one_queue(member, engine):
     engine("kill", container)
     assert bob(*run, "echo", "my turn").stdout == "my turn\n"
     assert alice.json("get", "w")["exit_code"] == 137
-    shared.close()

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from gpuyard.queueing.order import schedule
 from msgspec.structs import replace
 
 import gpuyard
@@ -23,21 +24,12 @@ from gpuyard.model.units import GIB, format_duration, parse_duration
 from gpuyard.node.context import NodeContext
 from gpuyard.node.usage import observe
 from gpuyard.placement.host import Host
-from gpuyard.queueing.order import schedule
 from gpuyard.queueing.quotas import Accounts, place_alone
 from tests.support.cli import eventually, is_running
-from tests.support.team import ALICE, BOB
+from tests.support.team import ALICE, BOB, write_rules
 
 HOST = Host(BUILTIN_HOSTS["dgx-h100"]())
 OVERDUE = "stopped for being over its time limit of "
-
-
-def write_rules(text, home=None):
-    path = Path(home or os.environ["GPUYARD_HOME"], "rules.toml")
-    path.parent.mkdir(0o700, exist_ok=True)
-    path.write_text(text)
-    path.chmod(0o644)
-    return path
 
 
 def own_context():

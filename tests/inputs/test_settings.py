@@ -5,13 +5,13 @@ from gpuyard.inputs.settings import load_settings
 
 
 def test_flag_then_variable_then_file(tmp_path, monkeypatch):
-    text = 'simulate = "mixed"\r\npolicy = "spread"\r\nmax_passes = 3\r\n'
+    text = 'simulate = "mixed"\r\npolicy = "spread"\r\nkeep_ended = 3\r\n'
     (tmp_path / "c.toml").write_text(text, encoding="utf-8-sig")
-    monkeypatch.setenv("GPUYARD_MAX_PASSES", "5")
+    monkeypatch.setenv("GPUYARD_KEEP_ENDED", "5")
     monkeypatch.setenv("GPUYARD_SIMULATE", "mi300x")
     monkeypatch.setenv("GPUYARD_FILTERS", "no-display, no-outside-work")
     settings = load_settings("c.toml", simulate="dgx-h100")
-    assert (settings.simulate, settings.max_passes, settings.policy) == ("dgx-h100", 5, "spread")
+    assert (settings.simulate, settings.keep_ended, settings.policy) == ("dgx-h100", 5, "spread")
     assert settings.filters == ("no-display", "no-outside-work")
 
 
@@ -30,7 +30,7 @@ def test_the_users_file_is_found_and_chooses_the_steps(cli, tmp_path):
     ("text", "message"),
     [
         ('\npolcy = "spread"', "c.toml:2: polcy: unknown field\nDid you mean 'policy'"),
-        ("max_passes = -1", "c.toml:1: max_passes: -1 is not possible"),
+        ("keep_ended = -1", "c.toml:1: keep_ended: -1 is not possible"),
         ("grace_seconds = true", "c.toml:1: grace_seconds"),
         ("\n\npolicy = spread", "c.toml:3: not valid TOML"),
         ("a = " + "[" * 9999, "nested more than 64"),

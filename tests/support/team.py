@@ -14,7 +14,15 @@ import pytest
 from tests.support.cli import Cli
 
 TEAM = grp.getgrgid(1)
-ALICE, BOB, STRANGER = 61001, 61002, 61003
+ALICE, BOB, STRANGER, CAROL = 61001, 61002, 61003, 61004
+
+
+def write_rules(text, home=None):
+    path = Path(home or os.environ["GPUYARD_HOME"], "rules.toml")
+    path.parent.mkdir(0o700, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o644)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,11 @@ environment or terminal reaches the helpers that the child may start.
 import json
 import os
 import pwd
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
@@ -29,15 +31,18 @@ if TYPE_CHECKING:
     from gpuyard.executors.commands import LogQuery
 
 _PATH = "/usr/local/bin:/usr/bin:/bin"
-# Where gpuyard itself may have been loaded from.
-_PASSED_ON = ("PYTHONPATH", "LANG")
+# What this Python may need to start, and to find gpuyard and the drivers.
+_PASSED_ON = ("PYTHONHOME", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG")
 
 
 def account_of(user: str) -> pwd.struct_passwd:
-    try:
-        return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
-    except (KeyError, OverflowError, ValueError):
-        raise InvalidField("user", f"there is no user {quote(user)}", "See `gpuyard ps`.") from None
+    """Find a user by name or uid. Work can outlast its owner's account, so any uid will do."""
+    number = re.fullmatch(r"(?:uid )?([0-9]{1,9})", user)
+    with suppress(KeyError, ValueError):
+        return pwd.getpwuid(int(number[1])) if number else pwd.getpwnam(user)
+    if not number:
+        raise InvalidField("user", f"there is no user {quote(user)}", "See `gpuyard ps`.")
+    return pwd.struct_passwd((f"uid {number[1]}", "", int(number[1]), int(number[1]), "", "/", ""))
 
 
 class OthersHandle(WorkloadHandle):
@@ -53,6 +58,10 @@ class OthersHandle(WorkloadHandle):
         own_home = None if settings.home == private_folder() else settings.home
         told = replace(settings, home=own_home, registry_user=None, registry_password=None)
         env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        groups = os.getgrouplist(account.pw_name, account.pw_gid)
+        # They may have been taken out of the team's group since.
+        if (found := os.stat(self._ctx.folder.root)).st_mode & 0o027 == 0o020:
+            groups.append(found.st_gid)
         try:
             child = subprocess.run(
                 [sys.executable, "-P", "-m", __name__],
@@ -60,7 +69,7 @@ class OthersHandle(WorkloadHandle):
                 capture_output=True,
                 user=account.pw_uid,
                 group=account.pw_gid,
-                extra_groups=os.getgrouplist(account.pw_name, account.pw_gid),
+                extra_groups=groups,
                 env=env | {"PATH": _PATH, "HOME": account.pw_dir, "USER": account.pw_name},
                 cwd="/",
                 umask=0o022,

@@ -87,7 +87,9 @@ def not_found(ctx: NodeContext, name: str) -> NotFound:
             owner = user_name(entry.owner_uid)
             remedy = "Only its owner can do that."
             if ctx.uid == 0:
-                remedy = f"To stop, hold, release or update it, add --user {owner}."
+                remedy = (
+                    f"To stop, hold, release or update it, add --user {owner.removeprefix('uid ')}."
+                )
             return NotFound(f"{name} belongs to {owner}", remedy)
     close = suggest(name, job_store.names(ctx, active=False))
     return NotFound(
