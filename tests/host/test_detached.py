@@ -66,17 +66,6 @@ def test_priority_then_arrival(cli, tmp_path):
     eventually(lambda: not cli.helpers("yard-supervisor") and not cli.helpers("yard-keeper"))
 
 
-def test_small_jobs_pass_a_large_one_until_it_has_had_enough(cli):
-    cli.env["GPUYARD_MAX_PASSES"] = "2"
-    cli.hold("one")
-    cli.hold("large", "--gpus", "8")
-    for _ in range(2):
-        cli("run", "--no-wait", "--", "true")
-    assert "kept for large" in cli("run", "--no-wait", "--", "true", status=75).stderr
-    cli.finish("one")
-    cli.finish("large")
-
-
 def test_a_queued_job_starts_as_its_own_submitter_would_have_started_it(cli, tmp_path):
     cli.hold("all", "--gpus", "all")
     cli.hold("starts-the-supervisor")

@@ -91,7 +91,11 @@ def test_running_a_notebooks_cell_again_leaks_no_card(cli, yard):
 
 def test_a_lease_that_still_waits_can_be_stopped(cli):
     cli.hold("first", "--gpus", "all")
-    code = "import gpuyard\ntry: gpuyard.Yard().reserve(name='nb')\nexcept gpuyard.GpuyardError as e: print(e)"
+    code = """
+import gpuyard
+try: gpuyard.Yard().reserve(name='nb')
+except gpuyard.GpuyardError as error: print(error)
+"""
     with subprocess.Popen(
         [sys.executable, "-c", code], env=cli.env, stdout=subprocess.PIPE
     ) as asker:

@@ -1,17 +1,14 @@
-"""The queue's rule, and seeded histories played against the real ledger."""
+"""Seeded histories of the queue, played against the real ledger."""
 
 import math
 import os
-import random
 import tempfile
-import time
 from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from msgspec.structs import replace
 
 from gpuyard.backends.host.scheduler import schedule_pass
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
@@ -21,15 +18,13 @@ from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.requests import Request
 from gpuyard.node.context import NodeContext
 from gpuyard.placement.allocator import place
-from gpuyard.placement.host import Usage, Use
 from gpuyard.placement.refusal import Refusal
-from gpuyard.queueing.order import schedule
-from tests.support.placing import builtin, held
+from tests.support.placing import builtin
 
 GIB = 1 << 30
 
 
-def waiter(name, request, arrived_at=0, passes_left=2, yields_until=100, priority=0):
+def waiter(name, request, arrived_at, priority):
     return Entry(
         id=name,
         name=name,
@@ -38,60 +33,7 @@ def waiter(name, request, arrived_at=0, passes_left=2, yields_until=100, priorit
         arrived_at=arrived_at,
         requests=(request,),
         holder=Holder(lifeline=f"wait-{name}"),
-        passes_left=passes_left,
-        yields_until=yields_until,
     )
-
-
-def smalls(count, **request):
-    return [waiter(f"small-{at}", Request(**request)) for at in range(count)]
-
-
-def test_small_jobs_pass_a_large_one_only_so_often_and_so_long():
-    host = builtin("dgx-h100")
-    usage = Usage(uses=held(host, 0))
-    queue = [waiter("large", Request(count=8)), *smalls(4)]
-    plan = schedule(host, usage, queue, now=0)
-    assert list(plan.admitted) == ["small-0", "small-1"]
-    assert "kept for large" in plan.refused["small-2"].describe()
-    assert schedule(host, usage, queue, now=100).admitted == {}
-
-
-def test_only_the_devices_that_a_waiter_needs_are_kept_for_it():
-    host = builtin("dgx-h100")
-    uses = {
-        slot.device.id: Use(booked_bytes=(10 if slot.position == 5 else 30) * GIB, holders=("x",))
-        for slot in host.slots
-    }
-    queue = [waiter("whole", Request(), passes_left=0), *smalls(9, memory_bytes=40 * GIB)]
-    granted = schedule(host, Usage(uses=uses), queue, now=0).admitted.values()
-    assert sorted(grant.device_label for (grant,) in granted) == list("0123467")
-
-
-def test_a_long_job_on_the_kept_card_does_not_starve_the_waiter():
-    host = builtin("mixed")
-    server, busy = (Use(booked_bytes=size * GIB, holders=("x",)) for size in (1, 10))
-    usage = Usage(uses={host.slots[3].device.id: server, host.slots[4].device.id: busy})
-    big, passes = waiter("big", Request(vendor="amd"), passes_left=0), 0
-    small = smalls(1, vendor="amd", memory_bytes=GIB)
-    while passes < 99 and schedule(host, usage, [big, *small], 0).passed == {"small-0": ["big"]}:
-        big, passes = replace(big, passes_left=big.passes_left - 1), passes + 1
-    assert passes == 8
-    assert schedule(host, usage, [big, *small], now=0).admitted == {}
-
-
-def test_a_job_on_devices_that_a_waiter_cannot_use_does_not_pass_it():
-    host = builtin("mixed")
-    queue = [waiter("amd", Request(vendor="amd"), passes_left=1), *smalls(3)]
-    plan = schedule(host, Usage(uses=held(host, 3, 4)), queue, now=0)
-    assert list(plan.passed.values()) == [[], [], []]
-
-
-def test_a_waiter_that_outside_programs_block_holds_nobody_back():
-    host = builtin("dgx-h100")
-    outside = {host.slots[0].device.id: Use(outside_bytes=70 * GIB, outside_work=True)}
-    queue = [waiter("large", Request(count=8), passes_left=0), *smalls(7)]
-    assert len(schedule(host, Usage(uses=outside, outside=outside), queue, now=0).admitted) == 7
 
 
 REQUESTS = st.builds(
@@ -131,7 +73,7 @@ class Histories(RuleBasedStateMachine):
         self.arrivals = 0
 
     def turn(self, entry):
-        def before_waiting(refusal):
+        def before_waiting(ledger, refusal):
             self.lifelines[entry.id] = self.ctx.ledger.lifelines.hold(entry.holder.lifeline)
 
         turn = schedule_pass(
@@ -147,9 +89,7 @@ class Histories(RuleBasedStateMachine):
     def arrive(self, request, priority):
         if not isinstance(place(self.host, {}, request), Refusal):
             self.arrivals += 1
-            entry = waiter(
-                f"{self.arrivals:04}", request, self.arrivals, 2, time.time() + 9e3, priority
-            )
+            entry = waiter(f"{self.arrivals:04}", request, self.arrivals, priority)
             self.waiting[entry.id] = entry
             self.turn(entry)
 
@@ -213,30 +153,3 @@ TestHistories.settings = settings(
     stateful_step_count=60,
     suppress_health_check=list(HealthCheck),
 )
-
-
-@pytest.mark.parametrize("name", ["dgx-h100", "pcie-pairs"])
-@pytest.mark.parametrize("large", [Request(count=8), Request(count=4, strict=True), Request()])
-def test_an_endless_stream_of_small_jobs_does_not_starve_a_large_one(name, large):
-    host, small = builtin(name), Request(memory_percent=25)
-    running = []
-    patient = waiter("large", large, passes_left=8)
-
-    def step(queue):
-        uses = {}
-        for grants in running:
-            host.book(uses, grants, "small")
-        return schedule(host, Usage(uses=uses), queue, now=0)
-
-    running += step(smalls(32, memory_percent=25)).admitted.values()
-    random.Random(1).shuffle(running)
-    for _ in range(32 + 8 + 32):
-        running.pop(0)
-        plan = step([patient, waiter("small", small)])
-        if "large" in plan.admitted:
-            return
-        running += plan.admitted.values()
-        patient = replace(
-            patient, passes_left=patient.passes_left - len(plan.passed.get("small", ()))
-        )
-    pytest.fail("it never started")

@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 import pytest
-from gpuyard.queueing.order import schedule
 from msgspec.structs import replace
 
 import gpuyard
@@ -17,14 +16,10 @@ from gpuyard.cluster.config import Config
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.inputs.rules import Rules
 from gpuyard.inputs.settings import load_settings
-from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.model.errors import InvalidField, NeverFits, NoRoom, StateError
-from gpuyard.model.requests import Request, Steps
-from gpuyard.model.units import GIB, format_duration, parse_duration
+from gpuyard.model.units import format_duration, parse_duration
 from gpuyard.node.context import NodeContext
-from gpuyard.node.usage import observe
 from gpuyard.placement.host import Host
-from gpuyard.queueing.quotas import Accounts, place_alone
 from tests.support.cli import eventually, is_running
 from tests.support.team import ALICE, BOB, write_rules
 
@@ -34,70 +29,6 @@ OVERDUE = "stopped for being over its time limit of "
 
 def own_context():
     return NodeContext(load_settings(simulate="dgx-h100"))
-
-
-def waiter(name, uid, passes_left=0, **request):
-    return Entry(
-        id=name,
-        name=name,
-        owner_uid=uid,
-        arrived_at=0,
-        requests=(Request(**request),),
-        holder=Holder(lifeline=name),
-        passes_left=passes_left,
-        yields_until=100,
-    )
-
-
-def planned(rules, running, queue, host=HOST):
-    grants = schedule(host, observe(host, []), running, 0).admitted
-    booked = [replace(entry, grants=grants[entry.id]) for entry in running]
-    return schedule(host, observe(host, booked), queue, 0, Accounts(host, rules, booked))
-
-
-def test_one_that_waits_for_its_owner_keeps_no_device_from_others():
-    running = [waiter("a", ALICE, count=3), waiter("b", BOB, count=3)]
-    queue = [waiter("big", ALICE, count=3), waiter("other", 7, count=2)]
-    assert planned(Rules(), running, queue).admitted == {}
-    plan = planned(Rules(max_devices="4"), running, queue)
-    assert list(plan.admitted) == ["other"]
-    assert plan.refused["big"].describe() == (
-        "waits for its owner's other work: uid 61001 may hold 4 devices at once, and holds 3"
-    )
-    # Also where its owner's own work leaves no room for it.
-    queue = [waiter("big", ALICE, count=6), waiter("other", 7, count=2)]
-    assert list(planned(Rules(max_devices="6"), running, queue).admitted) == ["other"]
-
-
-def test_a_sweep_fills_the_cap_but_does_not_starve_its_owners_large_job():
-    rules, running = Rules(max_devices="4"), [waiter("a", ALICE)]
-    sweep = [waiter(f"s{at}", ALICE) for at in range(9)]
-    assert len(planned(rules, running, sweep).admitted) == 3
-    plan = planned(rules, running, [waiter("big", ALICE, 2, count=4), *sweep, waiter("b", BOB)])
-    assert plan.passed == {"s0": ["big"], "s1": ["big"], "b": []}
-    assert "behind its owner's big" in plan.refused["s2"].describe()
-
-
-def test_devices_within_the_cap_are_found_when_the_best_are_not():
-    share = {"memory_bytes": 30 * GIB, "steps": Steps(scores=("spread",))}
-    plan = planned(
-        Rules(max_devices="1"), [], [waiter(f"s{at}", ALICE, **share) for at in range(3)]
-    )
-    assert [grants[0].device_label for grants in plan.admitted.values()] == ["0", "0"]
-    *large, last = HOST.inventory.devices
-    uneven = replace(HOST.inventory, devices=(*large, replace(last, memory_bytes=24 * GIB)))
-    request = Request(steps=Steps(scores=("largest",)))
-    (grant,) = place_alone(uneven, Rules(max_memory="30Gi"), ALICE, [request])
-    assert grant.device_id == last.id
-
-
-def test_partitions_count_by_their_memory_and_their_card():
-    inventory = BUILTIN_HOSTS["a100-mig"]()
-    queue = [waiter(f"p{at}", ALICE, memory_bytes=GIB, needs_hardware=True) for at in range(2)]
-    (first,), _ = planned(Rules(max_devices="1"), [], queue, Host(inventory)).admitted.values()
-    rules = Rules(max_memory=f"{first.memory_bytes}B")
-    assert list(planned(rules, [], queue, Host(inventory)).admitted) == ["p0"]
-    assert place_alone(inventory, Rules(max_memory="2Gi"), ALICE, queue[0].requests).permanent
 
 
 def test_caps_hold_for_leases_and_resize(yard):

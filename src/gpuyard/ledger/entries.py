@@ -70,7 +70,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # What its grants count as in GPU-hours.
     weight: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     preemptible: bool = False
-    # How long it may take to leave once it is told to give way.
+    # How long it may take to leave once it is told to give way, or its time is up.
     notice_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0
     # What it takes of the host, beside its devices.
     millicores: Count = 0

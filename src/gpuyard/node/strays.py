@@ -108,5 +108,6 @@ def _place(
     host = Host(replace(inventory, devices=tuple(map(without_workloads, inventory.devices))))
     uses = observe(host, bookings, claimed=ledger.claimed).uses
     request = Request(container=UNREQUESTED, device_ids=(device_id,))
+    placed = place(host, uses, request)
     account = Accounts(host, ctx.rules(), bookings)[entry.owner_uid]
-    return account.within_cap(uses, [request], place(host, uses, request))
+    return placed if entry.preemptible else account.within_cap(uses, [request], placed)

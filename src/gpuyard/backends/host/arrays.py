@@ -177,10 +177,15 @@ class Expansion:
         is_backed_up = begun + unmade - len(booked) >= _MOST_REQUEUED
         self._left = 0 if is_halted or is_backed_up else pending - unmade
         self.is_done = not (begun or booked) and (is_halted or not pending)
+        self._taken = 0
         self._next = task_files.positions(array.states, PENDING)
 
     def counted_in(self, entry: Entry) -> Entry:
-        return replace(entry, tasks_left=self._left, tasks=self._counts)
+        """Return the array's entry with these counts, and with the tasks taken since last time."""
+        turn = entry.turn
+        while self._taken:
+            turn, self._taken = turn.after_task(), self._taken - 1
+        return replace(entry, tasks_left=self._left, tasks=self._counts, turn=turn)
 
     def take(self) -> Entry | None:
         """Return the next task's entry, and count it as running."""
@@ -188,6 +193,7 @@ class Expansion:
         if position is None or self._left <= 0:
             return None
         counts, self._left = self._counts, self._left - 1
+        self._taken += 1
         self._counts = replace(counts, queued=counts.queued - 1, running=counts.running + 1)
         return self.array.record_at(position).entry
 

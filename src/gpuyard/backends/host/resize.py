@@ -216,7 +216,7 @@ def _check_cap(
 ) -> None:
     """Shrinking is always allowed, also above a cap that has been lowered."""
     size_bytes = memory_of(new.grants or ())
-    if size_bytes <= memory_of(old.grants or ()):
+    if new.preemptible or size_bytes <= memory_of(old.grants or ()):
         return
     account = Accounts(host, ctx.rules(), others)[ctx.uid]
     most_bytes = account.allowance.memory_bytes

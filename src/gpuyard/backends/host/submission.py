@@ -237,6 +237,7 @@ def prepared_from(
         _with_host_resources(entry, workload, are_limits=runs_containers),
         backend=spec.executor,
         time_limit_seconds=allowed_time_limit(ctx, workload.time_limit, requests),
+        notice_seconds=grace_seconds,
         may_restart=restart != "no" or workload.retries > 0,
     )
     if workload.preemptible:
