@@ -31,7 +31,7 @@ from gpuyard.model.statuses import (
 )
 from gpuyard.node.context import NodeContext
 from gpuyard.node.user_folder import HOOKS
-from gpuyard.system import session
+from gpuyard.system import session, systemd
 from gpuyard.system.sysfs import list_names
 
 # Events do the waking. These cover an engine that sends none, and what is due after a time.
@@ -264,7 +264,8 @@ class _Service:
         return True
 
     def _start_hooks(self) -> None:
-        if list_names(f"{self._ctx.user_folder.path}/{HOOKS}"):
+        # A shutdown would kill them. They run when the owner's work is resumed.
+        if list_names(f"{self._ctx.user_folder.path}/{HOOKS}") and not systemd.is_stopping():
             from gpuyard.backends.host import hooks
 
             self._busy_at = time.monotonic()

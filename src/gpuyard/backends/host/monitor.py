@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from gpuyard.model.devices import Inventory
 from gpuyard.model.requests import UNREQUESTED
 from gpuyard.model.statuses import Observation, evicted
 from gpuyard.model.units import format_bytes
-from gpuyard.model.usage import GrantUsage
+from gpuyard.model.usage import has_news
 from gpuyard.node.overuse import OveruseCheck
 
 if TYPE_CHECKING:
@@ -28,8 +27,8 @@ if TYPE_CHECKING:
 # Early, so that a short job is measured too.
 _FIRST_CHECK_SECONDS = 1
 # Figures change at every look, and a record is synced to the disk. So it is saved this often,
-# and when a peak has grown by this factor.
-_SAVE_USAGE_SECONDS, _NOTABLE_GROWTH = 60, 1.1
+# and when a peak has grown.
+_SAVE_USAGE_SECONDS = 60
 _look_lock = threading.Lock()
 # When the latest look began, and what it found.
 _latest_look: list[tuple[float, Inventory]] = []
@@ -117,7 +116,7 @@ class Monitor:
             self._idleness.note(entry, before, self._usage)
             self._idleness.enforce(entry, view, inventory)
             self._check_strays(view.bookings(), inventory)
-        if time.monotonic() >= self._save_usage_at or _has_grown(self._saved_usage, self._usage):
+        if time.monotonic() >= self._save_usage_at or has_news(self._saved_usage, self._usage):
             self._saved_usage = self._usage
             self._save_usage_at = time.monotonic() + _SAVE_USAGE_SECONDS
         return bool(self._entry.grants or inventory.devices)
@@ -153,8 +152,3 @@ class Monitor:
         if unasked := [g for g in self._entry.grants or () if g.container == UNREQUESTED]:
             entry = replace(entry, grants=(*(entry.grants or ()), *unasked))
         return replace(record, entry=entry, notice=self.notice, usage=usage)
-
-
-def _has_grown(saved: Sequence[GrantUsage], latest: Sequence[GrantUsage]) -> bool:
-    old_bytes, new_bytes = (sum(x.peak_memory_bytes or 0 for x in each) for each in (saved, latest))
-    return new_bytes > old_bytes * _NOTABLE_GROWTH

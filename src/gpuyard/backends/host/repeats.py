@@ -117,4 +117,4 @@ def _waiting(reason: Reason, what: str, end: Observation) -> Observation:
 
 
 def _pause_seconds(failures: int, longest_seconds: float = _LONGEST_PAUSE_SECONDS) -> float:
-    return min(float(2 ** min(max(failures - 1, 0), 10)), longest_seconds)
+    return min(float(2 ** min(failures - 1, 10)), longest_seconds) if failures else 0

@@ -21,8 +21,16 @@ from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.ledger.ledger import Transaction, View
 from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.devices import Inventory
-from gpuyard.model.errors import GpuyardError, NeverFits, NoRoom, StateHindered, WaitTimeout
+from gpuyard.model.errors import (
+    CannotStart,
+    GpuyardError,
+    NeverFits,
+    NoRoom,
+    StateHindered,
+    WaitTimeout,
+)
 from gpuyard.model.requests import Grant
+from gpuyard.model.statuses import CUT_SHORT_EXIT_CODE
 from gpuyard.node.context import NodeContext
 from gpuyard.node.usage import observe
 from gpuyard.placement.allocator import place_together
@@ -30,7 +38,7 @@ from gpuyard.placement.host import Host, Usage, Use
 from gpuyard.placement.refusal import Refusal
 from gpuyard.queueing.interface import Admission, Capacity, Expectation, QueueState, Schedule
 from gpuyard.queueing.scheduler import schedule
-from gpuyard.system import procfs
+from gpuyard.system import procfs, systemd
 from gpuyard.system.failures import state_errors
 from gpuyard.system.procfs import WORKLOAD_VARIABLE, ProcessId
 
@@ -426,6 +434,9 @@ def wait_for_booking(
                 with suppress(StateHindered):
                     sleep(ctx, replace(result.watch, seconds=seconds), held[-1])
             result = next_pass()
+        if held and systemd.is_stopping():
+            result.bookings[0].lifeline.close()
+            raise CannotStart("the host is shutting down", "", CUT_SHORT_EXIT_CODE)
     except BaseException:
         if held:
             ctx.ledger.release(entry.id)

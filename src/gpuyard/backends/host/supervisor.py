@@ -6,6 +6,8 @@ it can be killed at any moment.
 """
 
 import math
+import os
+import signal
 import threading
 import time
 from contextlib import suppress
@@ -23,7 +25,7 @@ from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.errors import GpuyardError, Hindered, NotFound, StateError
 from gpuyard.model.statuses import STOPPED, Observation
 from gpuyard.node.context import NodeContext
-from gpuyard.system import session
+from gpuyard.system import session, systemd
 
 _RETRY_SECONDS = 2
 _LOCK_WAIT_SECONDS = 5
@@ -33,6 +35,8 @@ _MOST_STARTS = 16
 _SETTLE_SECONDS = 2
 # A process that ends this soon is not worth handing to the keeper.
 _BRIEF_SECONDS = 0.2
+# Asking systemd costs as much as starting a task.
+_RESUMING_CHECK_SECONDS = _SHUTDOWN_CHECK_SECONDS = 0.2
 
 
 def serve(ctx: NodeContext, lifeline: Lifeline) -> None:
@@ -49,6 +53,7 @@ class _Supervisor:
         self._ctx, self._name = ctx, ctx.helper_lifeline("supervisor")
         self._starts: set[str] = set()
         self._busy_at, self._settled_at = time.monotonic(), -math.inf
+        self._asked_at = -math.inf
         self._mended_ids: set[str] = set()
 
     def _is_outdated(self) -> bool:
@@ -85,8 +90,12 @@ class _Supervisor:
         ctx, began_at = self._ctx, time.time()
         inventory = ctx.inventory()
         lifeline.drain()
+        if systemd.is_resuming():
+            return Watch(seconds=_RESUMING_CHECK_SECONDS)
         hear_news(ctx)
         result = schedule_pass(ctx, inventory, most_bookings=_MOST_STARTS - len(self._starts))
+        if result.bookings:
+            self._end_if_host_stops()
         for booking in result.bookings:
             self._starts.add(booking.entry.id)
             threading.Thread(target=self._start, args=(booking,)).start()
@@ -111,6 +120,13 @@ class _Supervisor:
             watched = [name for name in result.watch.lifelines if name not in self._starts]
             return replace(result.watch, lifelines=watched, seconds=min([seconds, *pauses]))
         return Watch(seconds=seconds) if guarded or self._starts else None
+
+    def _end_if_host_stops(self) -> None:
+        """End as systemd is about to have us end. What we have booked stays queued."""
+        if time.monotonic() - self._asked_at >= _SHUTDOWN_CHECK_SECONDS:
+            if systemd.is_stopping():
+                os.kill(os.getpid(), signal.SIGTERM)
+            self._asked_at = time.monotonic()
 
     def _mend_arrays(self, waiters: list[Entry]) -> bool:
         """Check each array once, since the last supervisor may have gone with a power cut."""
