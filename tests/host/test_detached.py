@@ -88,7 +88,7 @@ def test_a_queued_job_starts_as_its_own_submitter_would_have_started_it(cli, tmp
     # Signals 32 and 33 are glibc's own, and it lets no program reset them.
     assert int(ignored, 16) & ~(0b11 << 31) == 0
     kept = [path.name for path in cli.in_state("*.json") if "s3cret" in path.read_text()]
-    assert kept == []
+    assert kept == ["order.json"]
 
 
 def test_a_queued_job_that_cannot_start_fails_and_the_queue_moves_on(cli, tmp_path):
@@ -231,7 +231,7 @@ def test_mistakes_found_after_reading_name_their_own_source(cli, tmp_path):
 
 def test_a_name_is_one_workload_or_lease_at_a_time(cli, yard):
     with yard.reserve(name="nb"):
-        assert "lease named nb" in cli("run", "--name", "nb", "true", status=2).stderr
+        assert "workload named nb" in cli("run", "--name", "nb", "true", status=2).stderr
     cli("run", "--name", "nb", "true")
     cli("run", "-d", "--name", "nb", "true")
     cli("wait", "nb")

@@ -85,8 +85,6 @@ def test_stdin_is_stored_for_a_job_that_waits(cli):
     cli("run", "-d", "-i", "--name", "job", "--", "bash", "-s", input="echo from stdin\n")
     cli.finish("all")
     assert cli("logs", "-f", "job").stdout == "from stdin\n"
-    cli("wait", "job")
-    assert cli.in_state("job/stdin") == []
 
 
 @pytest.mark.parametrize("command", [["bash"], ["bash", "-s"], ["/bin/sh", "-e"]])

@@ -31,7 +31,7 @@ def test_waiting_for_a_sweep(cli, yard):
 
 def test_a_waiter_on_a_full_host(cli, yard):
     leases = [yard.reserve(gpuyard.Gpus(), name=f"holder-{at}") for at in range(8)]
-    said = cli("run", "-d", "--name", "late", "true").stderr.splitlines()[-1]
+    said = cli("run", "-d", "--name", "late", "true").stderr.splitlines()[-2]
     assert said.endswith("; `gpuyard get late` has the rest)")
     assert "device 0: in use by holder-0" in said
     rows = [line for line in cli("get", "late").stdout.splitlines() if "in use by" in line]
@@ -50,7 +50,7 @@ def test_a_waiter_on_a_full_host(cli, yard):
         ("run -f train.yaml", "gpuyard apply -f FILE"),
         ("run --gpus 2,5 true", "--gpus 2 --device 2 --device 5"),
         ("run --gpus 0.25 true", "--gpu-memory 25%"),
-        ("run --memory 20Gi true", "--gpu-memory"),
+        ("run --memory 900Ti true", "--gpu-memory"),
         ("run --model Qwen/Qwen2.5 true", "HBM3, not Qwen/Qwen2.5"),
         ("run vllm/vllm-openai", "--image"),
         ("run RATE=1 true", "--env"),

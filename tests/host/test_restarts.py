@@ -6,8 +6,12 @@ COUNTS = 'echo "attempt $GPUYARD_ATTEMPT"; exit $0'
 
 
 def test_on_failure_stops_at_its_count_and_each_attempt_keeps_its_log(cli):
-    cli("run", "-d", "--name", "job", "--restart", "on-failure:2", "sh", "-c", COUNTS, 3)
-    assert cli("logs", "-f", "job").stdout.endswith("attempt 2\nattempt 3\n")
+    script = COUNTS.replace("; exit", "; while [ ! -e go ]; do sleep 0.05; done; exit")
+    cli("run", "-d", "--name", "job", "--restart", "on-failure:2", "sh", "-c", script, 3)
+    follower = cli.start("logs", "-f", "job")
+    assert follower.stdout.readline() == "attempt 1\n"
+    (cli.folder / "go").touch()
+    assert follower.stdout.read() == "attempt 2\nattempt 3\n"
     cli("wait", "job", status=3)
     status = cli.json("get", "job")
     assert (status["attempt"], status["reason"]) == (3, "error")

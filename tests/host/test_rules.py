@@ -56,7 +56,7 @@ def test_caps_hold_for_leases_and_resize(yard):
         ("max_devices = -1", "line 1|:1"),
         ("\nmax_memory = 80", "has no unit"),
         ('[users.ann]\nmax_time_limit = "soon"', "users.ann.max_time_limit"),
-        ("version = 3\nnew = 1", "newer"),
+        ("version = 99\nnew = 1", "newer"),
         ("", "only the administrator"),
     ],
 )

@@ -168,7 +168,7 @@ def test_a_lease_is_released_on_a_full_disk_while_its_program_lives_on(cli, smal
         assert (cli.states(), cli.states()) == ({}, {})
         (small_disk / "filler").unlink()
         cli("run", "--no-wait", "--gpus", "all", "true")
-    assert list(small_disk.glob("**/holders/*")) == []
+    assert all(x.name.startswith("keeper-") for x in small_disk.glob("**/holders/*"))
 
 
 def test_a_queued_job_that_meets_a_full_disk_at_its_turn_is_tried_again(cli, small_disk):

@@ -74,7 +74,9 @@ def test_a_forged_entry_starts_and_signals_nothing(member):
         real = next(row for row in rows if row["name"] == "real")
         for forged_id, name in (("f1", "real"), ("f2", "../../active"), ("f3", "all")):
             forged = json.dumps(real | {"id": forged_id, "name": name})
-            connection.execute("INSERT INTO entries VALUES (?, ?)", (forged_id, forged))
+            array = json.dumps(real | {"id": f"{forged_id}a", "name": name, "tasks_left": 9})
+            rows = (forged_id, forged), (f"{forged_id}a", array)
+            connection.executemany("INSERT INTO entries (id, entry) VALUES (?, ?)", rows)
     alice.finish("all")
     eventually(lambda: alice.json("ps") == [])
     assert (alice.folder / "out").read_text() == "once\n"

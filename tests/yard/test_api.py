@@ -48,7 +48,7 @@ def test_a_lease_holds_devices_against_everyone(yard, cli):
         seen = subprocess.check_output(["printenv", "GPUYARD_DEVICES"], env=os.environ | lease.env)
         assert seen.decode().strip().split(",") == [grant.device_id for grant in lease.grants]
         assert cli.states() == {"notebook": "running"}
-        assert "is a lease" in cli("stop", "notebook", status=1).stderr
+        assert "is a lease" in cli("logs", "notebook", status=1).stderr
         with pytest.raises(gpuyard.NoRoom) as caught:
             yard.reserve(no_wait=True)
         assert len(caught.value.reasons) == 8

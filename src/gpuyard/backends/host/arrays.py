@@ -1,6 +1,6 @@
 """Arrays: one waiter in the queue, which becomes a job for each task as its turn comes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from gpuyard.executors.interface import ArrayTask
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.turns import Turn
 from gpuyard.model.arrays import TaskIds, parse_array
-from gpuyard.model.errors import GpuyardError, NotFound, StateError
+from gpuyard.model.errors import GpuyardError, InvalidInput, NotFound
 from gpuyard.model.names import split_task, task_name
 from gpuyard.model.statuses import STOPPED, Observation, Reason, TaskCounts
 from gpuyard.node.context import NodeContext
@@ -165,7 +165,7 @@ class Expansion:
     """An array in one scheduling pass: its counts, and the tasks that are next."""
 
     def __init__(self, array: Array, entry: Entry, bookings: Sequence[Entry]) -> None:
-        self.array, self.entry_id = array, entry.id
+        self.array = array
         booked = {each.name for each in bookings if each.array_id == entry.id}
         self._counts = task_files.counted(array.states, len(booked))
         begun = array.states.count(BEGUN)
@@ -198,14 +198,12 @@ class Expansion:
         return self.array.record_at(position).entry
 
 
-def expansions(
-    ctx: NodeContext, entries: Sequence[Entry], bookings: Sequence[Entry]
-) -> Iterator[Expansion]:
-    for entry in entries:
-        with suppress(StateError):  # `get` on it says what is wrong.
-            record = JobFiles(ctx, entry.name).load_of(entry.id)
-            if record and record.array and not record.ended:
-                yield Expansion(Array(ctx, record), entry, bookings)
+def array_of(ctx: NodeContext, entry: Entry) -> Array | None:
+    """Return the unended array that an entry stands for. Any member can write an entry."""
+    with suppress(InvalidInput):
+        record = JobFiles(ctx, entry.name).load_of(entry.id)
+        return Array(ctx, record) if record and record.array and not record.ended else None
+    return None
 
 
 def finish_if_done(ctx: NodeContext, name: str) -> None:

@@ -138,6 +138,11 @@ class Record(Struct, frozen=True, kw_only=True):
         return self.state != "queued" and not self.ended
 
     @property
+    def may_start(self) -> bool:
+        """Whether it waits only for room."""
+        return self.state == "queued" and not (self.array or self.needs or self.entry.is_held)
+
+    @property
     def news(self) -> str:
         """The latest that its keeper has told it."""
         return self.warning or self.notice

@@ -26,6 +26,7 @@ from gpuyard.model.errors import (
     GpuyardError,
     NeverFits,
     NoRoom,
+    StateError,
     StateHindered,
     WaitTimeout,
 )
@@ -224,7 +225,18 @@ def _expansions(ctx: NodeContext, ledger: Transaction, lifeline: str) -> dict[st
         return {}
     from gpuyard.backends.host import arrays
 
-    found = {each.entry_id: each for each in arrays.expansions(ctx, own, ledger.bookings())}
+    found = {}
+    for entry in own:
+        try:
+            array = arrays.array_of(ctx, entry)
+        except StateError:  # `get` on it says what is wrong. Meanwhile it takes no turn.
+            if entry.tasks_left:
+                ledger.put(replace(entry, tasks_left=0))
+            continue
+        if array:
+            found[entry.id] = arrays.Expansion(array, entry, ledger.bookings())
+        else:
+            ledger.delete(entry.id)
     _store_arrays(ledger, found)
     return found
 

@@ -133,8 +133,8 @@ class _Supervisor:
         new = [x for x in waiters if x.tasks_left is not None and x.id not in self._mended_ids]
         for entry in new:
             with suppress(StateError):
-                if (record := JobFiles(self._ctx, entry.name).load_of(entry.id)) and record.array:
-                    arrays.Array(self._ctx, record).mend_states()
+                if array := arrays.array_of(self._ctx, entry):
+                    array.mend_states()
         if new:
             self._mended_ids = {entry.id for entry in waiters if entry.tasks_left is not None}
         return bool(new)
@@ -167,11 +167,12 @@ def _locked_job(ctx: NodeContext, booking: Booking) -> LockedJob | None:
     if files.is_task:
         with suppress(NotFound):
             array, position = arrays.Array.of_task(ctx, files.name)
-            job = array.make_job(position) if array.may_begin(position) else None
+            is_due = array.may_begin(position) and not array.record.needs
+            job = array.make_job(position) if is_due else None
     if job is None and files.try_lock(_LOCK_WAIT_SECONDS):
         try:
             record = files.load_of(booking.entry.id)
-            job = LockedJob(ctx, files, record) if record and record.state == "queued" else None
+            job = LockedJob(ctx, files, record) if record and record.may_start else None
         finally:
             if job is None:
                 files.unlock()
