@@ -1,6 +1,6 @@
 """The queue on real job traces, as ratios to first come, first served, and what a pass costs.
 
-The rule's constants were chosen on the odd windows, so the even ones are reported apart.
+The rule was designed on the odd windows, so the even ones are reported apart.
 """
 
 import os
@@ -15,6 +15,9 @@ from msgspec.structs import replace
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.inputs.job_traces import TraceJob, read_jobs
 from gpuyard.inputs.rules import NO_RULES
+from gpuyard.model.requests import Request
+from gpuyard.model.units import GIB, MIB
+from gpuyard.placement.host import Host
 from gpuyard.queueing.estimates import SHORT_SECONDS
 from gpuyard.queueing.forecast import forecast
 from gpuyard.queueing.replay import Figures, measure, replay, replay_in_order
@@ -60,7 +63,7 @@ def report_traces(paths: Sequence[Path]) -> bool:
         ]
         means = [geometric_mean(each) for each in (values, values[0::2], values[1::2])]
         title = f"{setting}, {name.removesuffix('_s').replace('_', ' ')}"
-        print(f"{title:34}", *(f"{mean:6.3f}" for mean in means), f" (target {most})")
+        print(f"{title:34}", *(f"{mean:7.4f}" for mean in means), f" (target {most})")
         is_met &= means[0] <= most
     return is_met
 
@@ -74,16 +77,19 @@ def processor_ms(call: Callable[[], object], rounds: int) -> float:
     return median(times) * 1000
 
 
-def report_cost(title: str, running: int, waiting: int, users: int, behind: int = 0) -> None:
+def report_cost(
+    title: str, running: int, waiting: int, users: int, behind: int = 0, sizes: int = 1
+) -> None:
     world = World()
     for _ in range(running):
         world.submit(0)
         world.settle()
         world.now += 1
-    last = [world.submit(at % users) for at in range(waiting)][-1]
+    requests = [Request(), *(Request(memory_bytes=GIB + at * MIB) for at in range(1, sizes))]
+    last = [world.submit(at % users, requests[at % sizes]) for at in range(waiting)][-1]
     state, rounds = world.state(), 3 if waiting > 1000 else 21
     # A real pass has a new Host, with nothing worked out yet.
-    hosts = [replace(state, host=type(state.host)(INVENTORY)) for _ in range(rounds)]
+    hosts = [replace(state, host=Host(INVENTORY)) for _ in range(rounds)]
     pass_ms, plan = processor_ms(lambda: schedule(hosts.pop()), rounds), schedule(state)
     forecast_ms = processor_ms(lambda: forecast(state, plan, {last: behind}), rounds)
     print(f"{title}: a pass {pass_ms:.2f} ms, a forecast {forecast_ms:.1f} ms")
@@ -94,7 +100,9 @@ def main() -> None:
     report_cost("64 equal waiters, one fits", 7, 64, 1)
     report_cost("64 equal waiters and 10,000 behind them", 8, 64, 1, 10_000)
     report_cost("100 waiters of 10 users", 8, 100, 10)
+    report_cost("100 waiters of 10 users, all different", 8, 100, 10, sizes=100)
     report_cost("10,000 waiters of 10 users", 8, 10_000, 10)
+    report_cost("10,000 waiters of 10 users, all different", 8, 10_000, 10, sizes=10_000)
     paths = sorted(Path(os.environ.get("GPUYARD_TEST_DATA", ""), "jobs").glob("*.csv.gz"))
     if len(paths) < 2:
         sys.exit("Set GPUYARD_TEST_DATA to the folder that holds jobs/.")

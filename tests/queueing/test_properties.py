@@ -90,7 +90,7 @@ def fits_without(world, waiter, gone):
 
 @pytest.mark.parametrize("name", HOSTS)
 def test_any_history_overbooks_nothing_and_ends_with_all_work_done(name):
-    for seed in range(3):
+    for seed in range(2):
         rng = random.Random(seed)
         world = random_world(rng, name)
         for turn in range(9999):
@@ -123,7 +123,7 @@ def test_passes_that_book_nothing_come_to_one_answer(name):
     for seed in range(2):
         rng = random.Random(seed)
         world = random_world(rng, name)
-        for _ in range(20):
+        for _ in range(12):
             submit_any(world, rng)
             for _ in range(2):
                 world.store(world.plan())

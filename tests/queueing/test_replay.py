@@ -91,6 +91,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path):
         (HEADER + "j,u,0,1,1,0", "column time_limit_s"),
         (HEADER + "j,u,0,1,1,,,maybe", "column preemptible"),
         (HEADER + "j,u,0,1,1\nj,u,0,1,1", "also in row 2"),
+        (HEADER + "j,ann,0,1,1\nk,Ann,0,1,1", "row 3, column user: 'Ann' is nearly"),
         (HEADER.replace("ible", "able"), "column preemptable: is unknown"),
     ],
 )

@@ -1,5 +1,7 @@
 """A trace of one server's jobs, in CSV."""
 
+import unicodedata
+
 from msgspec import Struct, inspect
 
 from gpuyard.inputs.csv_rows import Row, read_rows
@@ -27,7 +29,15 @@ class TraceJob(Struct, frozen=True):
 
 
 def read_jobs(path: str) -> list[TraceJob]:
-    jobs = [_job(row) for row in read_rows(path, _REQUIRED, _OPTIONAL)]
+    jobs = []
+    # A user spelt in two ways would have two shares.
+    spellings: dict[str, str] = {}
+    for row in read_rows(path, _REQUIRED, _OPTIONAL):
+        jobs.append(job := _job(row))
+        key = unicodedata.normalize("NFKC", job.user).casefold().rstrip(".")
+        if (earlier := spellings.setdefault(key, job.user)) != job.user:
+            problem = f"{quote(job.user)} is nearly the same as {quote(earlier)} above"
+            raise row.error("user", problem, "Spell them alike, or make them clearly different.")
     if not jobs:
         raise InvalidInput(f"{path} lists no job", "Add a row for each job below the header.")
     return jobs
@@ -36,6 +46,8 @@ def read_jobs(path: str) -> list[TraceJob]:
 def _job(row: Row) -> TraceJob:
     if not row.text("user"):
         raise row.error("user", "is empty", "Write who submitted it.")
+    if not row.text("user").isprintable():
+        raise row.error("user", f"{quote(row.text('user'))} is not plain text", "Type it again.")
     flag = row.text("preemptible") or "false"
     if (preemptible := read_scalar(flag.removesuffix(".0"), inspect.BoolType())) is None:
         raise row.error("preemptible", f"{quote(flag)} is not possible", "Write true or false.")

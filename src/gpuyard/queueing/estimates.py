@@ -30,14 +30,15 @@ def _runs(standing: Standing) -> list[Run]:
 def expected_seconds(state: QueueState, waiter: Entry) -> float:
     """Return a waiter's time limit, or else the median of its owner's last runs of its size.
 
-    If every job that they have started since has run longer already, the least of those counts.
+    A job that they have started since, and that has run longer already, counts instead.
     """
     if limit := limit_of(waiter):
         return limit
     standing, size = state.standings.get(waiter.owner_uid, _NEWCOMER), devices_asked(waiter)
     runs = _runs(standing)
     times = sorted([x.seconds for x in runs if x.devices == size] or [x.seconds for x in runs])
-    guess = max(times[(len(times) - 1) // 2], _LEAST_GUESS_SECONDS) if times else SHORT_SECONDS
+    if not times:
+        return SHORT_SECONDS
     ages = [
         state.now - booking.granted_at
         for booking in state.bookings
@@ -47,7 +48,7 @@ def expected_seconds(state: QueueState, waiter: Entry) -> float:
         and is_job(booking)
         and not limit_of(booking)
     ]
-    return max(guess, min(ages, default=0))
+    return max(times[(len(times) - 1) // 2], _LEAST_GUESS_SECONDS, *ages)
 
 
 def is_leaving(booking: Entry, now: float) -> bool:

@@ -76,7 +76,7 @@ class Lineup:
     def __init__(
         self, waiters: Iterable[Entry], lenders: set[str], fair_share: FairShare, now: float
     ) -> None:
-        """`lenders` are the ids of the waiters that bookings have borrowed from or give way to."""
+        """`lenders` are the ids of the waiters that bookings have borrowed from."""
         self._fair_share, self._now = fair_share, now
         lines: dict[Hashable, Line] = {}
         for waiter in waiters:

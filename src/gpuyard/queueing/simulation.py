@@ -83,7 +83,8 @@ class Simulation:
         if not line:
             del self.lines[kind_of(entry)]
         if entry.tasks_left is not None:
-            entry = replace(entry, id=f"{entry.id}/{left}", array_id=entry.id, tasks_left=None)
+            array_id = entry.array_id or entry.id
+            entry = replace(entry, id=f"{entry.id}/{left}", array_id=array_id, tasks_left=None)
         weight = self._host.weigh(grants)
         booking = replace(entry, grants=grants, granted_at=self.now, weight=weight)
         self.bookings[booking.id] = booking
