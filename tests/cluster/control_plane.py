@@ -26,6 +26,7 @@ from tests.support import pods
 CARD_MIB = 16384
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_COUNTED = "cpu", "nvidia.com/gpu", "nvidia.com/gpu.shared"
 _BIG = BUILTIN_HOSTS["dgx-h100"]()
 
 
@@ -43,7 +44,7 @@ def _stamp(seconds):
 
 def _requests(pod):
     given = pod["spec"]["containers"][0]["resources"]["requests"]
-    return Counter({k: int(v) for k, v in given.items() if k in ("cpu", "nvidia.com/gpu")})
+    return Counter({k: int(v) for k, v in given.items() if k in _COUNTED})
 
 
 def priority_of(pod):

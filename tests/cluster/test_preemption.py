@@ -281,3 +281,13 @@ def test_a_gang_that_can_spare_a_member_loses_only_that(plane):
     plane.create("high", 9)
     plane.run()
     assert plane.evicted == members[2:]
+
+
+def test_a_pod_that_uses_the_vendors_own_name_preempts_too(plane):
+    plane.node("n", 1)
+    plane.nodes["n"]["status"]["allocatable"]["nvidia.com/gpu.shared"] = 10
+    plane.node_changed("n")
+    plane.start("low")
+    plane.create("high", 9, gpu=0, **{"nvidia.com/gpu.shared": 1})
+    plane.run()
+    assert (plane.evicted, plane.node_of("high")) == (["low"], "n")

@@ -64,12 +64,11 @@ def create_job(kube, template, size):
     name, meta = template["metadata"].pop("name"), template["metadata"]
     spec = {"parallelism": size, "completions": size, "backoffLimit": 0}
     spec["template"] = {"metadata": meta, "spec": template["spec"] | {"restartPolicy": "Never"}}
-    path = f"/apis/batch/v1/namespaces/{kube.namespace}/jobs"
-    kube.http.post(path, json={"metadata": {"name": name}, "spec": spec}).raise_for_status()
+    kube.create({"kind": "Job", "metadata": {"name": name}, "spec": spec})
 
 
 def delete_job(kube, name):
-    path = f"/apis/batch/v1/namespaces/{kube.namespace}/jobs/{name}"
+    path = kube.path("jobs", name)
     kube.http.delete(path, params={"propagationPolicy": "Background"}).raise_for_status()
 
 

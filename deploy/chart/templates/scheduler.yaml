@@ -91,6 +91,7 @@ spec:
             - scheduler
             - --listen=127.0.0.1:8470
             - --cluster-config=/etc/gpuyard/cluster.yaml
+            - --lease={{ .Release.Namespace }}/{{ $name }}
             - --webhook-listen=:9443
             - --webhook-service={{ .Release.Namespace }}/{{ include "gpuyard.name" . }}-webhook
             {{- range .Values.webhook.runtimeClasses }}

@@ -222,6 +222,5 @@ def needs_no_agent(state: State, node: NodeState, pod: objects.Pod, wish: Wish) 
         return False
     if any(each.device_ids or each.excluded_ids for each in wish.requests):
         return False
-    named = {name for _, each, _ in pod.members() for name in each.resources.limits}
-    own = (name for name in named & state.gpu_resources if not name.startswith("gpuyard.io/"))
+    own = (name for name in state.gpu_resources_of(pod) if not name.startswith("gpuyard.io/"))
     return all(node.allocatable.get(name) for name in own)

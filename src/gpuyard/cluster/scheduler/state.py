@@ -17,6 +17,7 @@ from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.annotations import DEVICES, HOLDERS, NodeDevices, NodeHolders
 from gpuyard.clients.kube import objects
 from gpuyard.cluster import hami
+from gpuyard.cluster.aliases import is_alias
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish, resource_names, wish_of
 from gpuyard.cluster.scheduler import nodes
@@ -51,7 +52,7 @@ class State:
     def __init__(self, config: Config) -> None:
         self.config, self.fleet = config, Fleet()
         self.quotas, self.budgets = Quotas(config.rows), Budgets()
-        self.gpu_resources = frozenset(resource_names(config))
+        self._gpu_resources = frozenset(resource_names(config))
         self.vendor_domains = frozenset(name.partition("/")[0] for name in config.vendor_of)
         self._uncounted = nodes.uncounted_resources(config)
         self.nodes: dict[str, NodeState] = {}
@@ -95,6 +96,13 @@ class State:
             if len(self._wishes) > _MOST_WISHES:
                 del self._wishes[next(iter(self._wishes))]
         return wish
+
+    def gpu_resources_of(self, pod: objects.Pod) -> Iterator[str]:
+        """Yield the names in the pod's limits that ask for devices, or for a part of them."""
+        vendors = self.config.rows.values()
+        for name in (name for _, each, _ in pod.members() for name in each.resources.limits):
+            if name in self._gpu_resources or any(is_alias(name, vendor) for vendor in vendors):
+                yield name
 
     def amounts_of(self, pod: objects.Pod) -> Amounts:
         return nodes.amounts_of(pod, self._uncounted)

@@ -104,9 +104,8 @@ class Waiting:
 
     def _add(self, pod: Pod) -> Waiter | None:
         self._remove(pod.metadata.uid)
-        names = (name for _, each, _ in pod.members() for name in each.resources.limits)
         gang = _gang(pod)
-        if not gang and self._state.gpu_resources.isdisjoint(names):
+        if not (gang or any(self._state.gpu_resources_of(pod))):
             return None
         waiter = self.pods[pod.metadata.uid] = Waiter(pod, gang, self._state)
         if gang:
