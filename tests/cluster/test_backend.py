@@ -7,11 +7,14 @@ import threading
 import httpx2
 import pytest
 
+from gpuyard.backends.kubernetes import validate
 from gpuyard.backends.kubernetes.naming import dns_label
 from gpuyard.backends.kubernetes.streams import LogReader
+from gpuyard.backends.kubernetes.tasks import INDEX, TaskMap
 from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.clients.kube.credentials import find_login
+from gpuyard.model.workloads import QUEUE_FIELDS
 from tests.support.cli import GPUYARD
 from tests.support.terminal import Terminal
 
@@ -24,6 +27,16 @@ RUN = "run", "--on", "kubernetes", "--image", "x", "--gpus", "0"
         (["--ulimit", "memlock=-1"], "--ulimit: Kubernetes"),
         (["--restart", "on-failure:2"], "--restart: Kubernetes counts no"),
         (["--priority", "1"], "--priority"),
+        (["--preemptible"], "--preemptible: a cluster"),
+        (["--time-limit", "1h", "--warn-signal", "USR1"], "--warn-signal: a kubelet"),
+        (["--after", "a"], "--after: a cluster"),
+        (["--after-any", "a"], "--after-any: a cluster"),
+        (["--on-end", "true"], "--on-end: nothing"),
+        (["--output", "log"], "--output: a node"),
+        (["--array", "0-3", "--restart", "on-failure"], "--restart: a Job"),
+        (["--array", "0-3", "--no-wait"], "--no-wait: a Job"),
+        (["--array", "0-100000"], "--array: a Job of more than 100,000"),
+        (["--array", "0-99", "--name", "n" * 61], "--name: is too long"),
         (["-u", "me"], "--user: Kubernetes cannot look 'me' up"),
         (["-v", "./here:/x"], "--volume: './here' is on this machine"),
         (["-v", "/a:/x:z"], "--volume"),
@@ -64,6 +77,62 @@ def test_a_dry_run_without_gpus_needs_no_cluster_and_keeps_text_literal(no_clust
     plan = no_cluster(*RUN, "--dry-run", "-e", "A=$(B) $$ $C", "--", "$(A)").stdout
     (container,) = json.loads(plan)["items"][0]["spec"]["containers"]
     assert (container["args"], container["env"][-1]["value"]) == (["$$(A)"], "$$(B) $$$ $C")
+
+
+def test_every_field_of_the_queue_is_honoured_or_refused():
+    honoured = {"time_limit", "retries", "array", "each", "tasks", "max_parallel", "max_failures"}
+    assert set(QUEUE_FIELDS) == honoured | set(validate.HOST_ONLY)
+
+
+def test_an_array_is_an_indexed_job(no_cluster):
+    flags = "--array", "0-199%8", "--retries", "2", "--max-failures", "5", "--time-limit", "1m"
+    (job,) = json.loads(no_cluster(*RUN, "--dry-run", *flags).stdout)["items"]
+    expected = {
+        "completions": 200,
+        "parallelism": 8,
+        "backoffLimitPerIndex": 2,
+        "maxFailedIndexes": 4,
+    }
+    assert job["spec"].items() >= (expected | {"completionMode": "Indexed"}).items()
+    pod = job["spec"]["template"]["spec"]
+    assert (pod["restartPolicy"], pod["activeDeadlineSeconds"]) == ("Never", 60)
+    sources = {x["name"]: x.get("valueFrom", ()) for x in pod["containers"][0]["env"]}
+    assert ["fieldRef" in sources[x] for x in ("GPUYARD_TASK_ID", "GPUYARD_TASK")] == [True] * 2
+
+
+def test_each_text_of_a_long_file_reaches_its_own_task(no_cluster):
+    lines = [f"--lr {at} $(HOME) é {'x' * 30}" for at in range(20_000)]
+    (no_cluster.folder / "tasks").write_text("\n".join(lines))
+    job, *maps = json.loads(no_cluster(*RUN, "--dry-run", "--each", "tasks").stdout)["items"]
+    by_name = {each["metadata"]["name"]: each["data"] for each in maps}
+    assert (len(maps), max(len(json.dumps(x)) for x in maps) < 1 << 20) == (3, True)
+    written = job["spec"]["template"]["metadata"]["annotations"]
+    for index in (0, len(maps[0]["data"]) - 1, len(maps[0]["data"]), 19_999):
+        meta = objects.Metadata(annotations=written | {INDEX: str(index)})
+        task_id, text, _ = TaskMap.of(meta).variables(meta)
+        source = text["valueFrom"]["configMapKeyRef"]
+        assert (task_id["value"], by_name[source["name"]][source["key"]]) == (
+            str(index),
+            lines[index],
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("3k", 3000),
+        ("1.5Ki", 1536),
+        ("12e2", 1200),
+        ("2E", 2e18),
+        ("500m", 0.5),
+        (7, 7),
+        ("", None),
+        ("1K", None),
+        ("1e999", None),
+    ],
+)
+def test_quantities_are_read_as_kubernetes_writes_them(text, amount):
+    assert objects.quantity(text) == amount
 
 
 def test_names_stay_apart():

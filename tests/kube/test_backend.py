@@ -208,6 +208,20 @@ def test_missing_rights_and_credential_plugins(cli, kube, tmp_path):
     )
     assert cli("exec", "-w", "/tmp", "w", "pwd").stdout == "/tmp\n"
 
+    (tmp_path / "token").write_text(f"{token}\n")
+    inline = (base64.b64encode(each.encode()).decode() for each in (certificate, key))
+    for user in (
+        {"tokenFile": "token"},
+        dict(zip(("client-certificate-data", "client-key-data"), inline, strict=True)),
+    ):
+        kube.kubeconfig(path := tmp_path / "kubeconfig", kube.namespace, user)
+        config = json.loads(path.read_text())
+        cluster = config["clusters"][0]["cluster"]
+        authority = Path(cluster.pop("certificate-authority")).read_bytes()
+        cluster["certificate-authority-data"] = base64.b64encode(authority).decode()
+        path.write_text(json.dumps(config))
+        assert cli.json("get", "w")["state"] == "running"
+
 
 def test_from_inside_the_cluster(cli, kube):
     role = "--clusterrole=edit", f"--serviceaccount={kube.namespace}:default"

@@ -394,7 +394,8 @@ class Cluster(Lab):
             self.http.delete(self.path(), params={"gracePeriodSeconds": 1})
             return not (self.pods() or any(map(self.holders, HOSTS)))
 
-        self.http.delete(self.path("deployments"))
+        for kind in ("deployments", "jobs"):
+            self.http.delete(self.path(kind), params={"propagationPolicy": "Background"})
         eventually(is_idle, 120)
 
     def assert_grants_hold(self):

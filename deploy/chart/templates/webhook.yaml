@@ -73,6 +73,16 @@ webhooks:
           "gpuyard.io/gang" in object.metadata.?annotations.orValue({}) ||
           ["pod-group.scheduling.sigs.k8s.io/name", "pod-group.scheduling.x-k8s.io/name"]
             .exists(key, key in object.metadata.?labels.orValue({}))
+  # A pod of `gpuyard run --array` gets its task.
+  - name: tasks.gpuyard.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: {{ $name }}, namespace: {{ quote .Release.Namespace }}, path: /task}
+    rules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]
+    objectSelector: {matchExpressions: [{key: gpuyard.io/job, operator: Exists}]}
   {{- /* While the webhook is down, a pod that shows its intent is refused, and any other passes. */}}
   {{- range $policy := $webhook.hideDevices.enabled | ternary (list "Fail" "Ignore") list }}
   - name: {{ lower $policy }}.hide.gpuyard.io

@@ -4,12 +4,12 @@ import os
 import sys
 import time
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
-from gpuyard.cli.common import Options, format_option, print_json, say
+from gpuyard.cli.common import Command, Options, format_option, kept_option, print_json, say
 from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.settings import Settings
 from gpuyard.ledger.cordons import Cordons
@@ -18,6 +18,10 @@ from gpuyard.ledger.partition_records import PartitionRecords
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import StateError
 from gpuyard.model.requests import at_peak
+from gpuyard.model.workloads import KUBERNETES
+
+if TYPE_CHECKING:
+    from gpuyard.cluster.overview import Cluster, Look
 
 
 def _ledger_state(settings: Settings) -> tuple[dict[str, Any], Counter[str] | None]:
@@ -57,7 +61,62 @@ def _devices_document(
     }
 
 
+def cluster_options(command: Command) -> Command:
+    """Add the options that turn a view of this host into one of a cluster."""
+    for option in (
+        kept_option(
+            "--context", metavar="NAME", help="A kubeconfig's context. It implies --on kubernetes."
+        ),
+        kept_option("--on", type=click.Choice([KUBERNETES]), help="Show a cluster, not this host."),
+    ):
+        command = option(command)
+    return command
+
+
+def cluster_of(options: Options) -> "Cluster":
+    from gpuyard.backends.kubernetes.contexts import require_libraries
+
+    require_libraries()
+    from gpuyard.cluster.overview import Cluster
+
+    return Cluster(options.node_context())
+
+
+def _show_host(settings: Settings, output_format: str, *, watch: bool) -> None:
+    inventory = PartitionRecords(settings).shown_on(lambda: read_host(settings, links=False))
+    inventory = Cordons(StateFolder(settings)).shown_on(inventory)
+    state, booked = _ledger_state(settings)
+    if output_format == "json":
+        print_json(_devices_document(inventory, state, booked), one_line=watch)
+        return
+    from gpuyard.cli.hardware_tables import print_devices
+
+    if watch and sys.stdout.isatty():
+        click.clear()
+    print_devices(inventory, booked, state["folder"], shared=state["shared"])
+
+
+def _show_cluster(look: "Look", output_format: str, *, watch: bool) -> None:
+    if output_format == "json":
+        booked = {(node.name, view.device.id): view.booked_bytes for node, view in look.views()}
+        cards = []
+        for node in look.nodes.values():
+            for card in msgspec.to_builtins(node.inventory.devices):
+                for device in (card, *card["partitions"]):
+                    device |= {"node": node.name, "booked_bytes": booked[node.name, device["id"]]}
+                cards.append(card)
+        simulated = any(node.inventory.simulated for node in look.nodes.values())
+        print_json({"simulated": simulated, "devices": cards}, one_line=watch)
+        return
+    from gpuyard.cli.hardware_tables import print_cluster_devices
+
+    if watch and sys.stdout.isatty():
+        click.clear()
+    print_cluster_devices(look)
+
+
 @click.command()
+@cluster_options
 @format_option
 @click.option("-w", "--watch", is_flag=True, help="Repeat until Ctrl-C. JSON is one line a time.")
 @click.option(
@@ -70,20 +129,13 @@ def _devices_document(
 )
 @click.pass_obj
 def devices(options: Options, output_format: str, watch: bool, interval_seconds: float) -> None:
-    """List this host's GPUs, their use and their bookings."""
-    settings = options.settings()
+    """List the GPUs of this host or a cluster, their use and their bookings."""
+    settings, cluster = options.settings(), options.on and cluster_of(options)
     while True:
-        inventory = PartitionRecords(settings).shown_on(lambda: read_host(settings, links=False))
-        inventory = Cordons(StateFolder(settings)).shown_on(inventory)
-        state, booked = _ledger_state(settings)
-        if output_format == "json":
-            print_json(_devices_document(inventory, state, booked), one_line=watch)
+        if cluster:
+            _show_cluster(cluster.look(), output_format, watch=watch)
         else:
-            from gpuyard.cli.hardware_tables import print_devices
-
-            if watch and sys.stdout.isatty():
-                click.clear()
-            print_devices(inventory, booked, state["folder"], shared=state["shared"])
+            _show_host(settings, output_format, watch=watch)
         if not watch:
             return
         time.sleep(interval_seconds)

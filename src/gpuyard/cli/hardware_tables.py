@@ -1,6 +1,7 @@
 """The tables of `devices` and `topology`."""
 
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from gpuyard.cli.tables import UNKNOWN, print_notes, print_table
 from gpuyard.hardware.vendors import VENDORS
@@ -8,7 +9,11 @@ from gpuyard.model.devices import Device, Inventory, Link
 from gpuyard.model.units import GIB, format_bytes
 from gpuyard.system.procfs import user_name
 
+if TYPE_CHECKING:
+    from gpuyard.cluster.overview import Look
+
 SIMULATED_NOTE = "This host is simulated."
+_MOST_HOLDERS = 3
 _LEGEND = {
     "NV": "NV#   # NVLinks",
     "NVS": "NVS#  # NVLinks, through NVSwitches",
@@ -104,6 +109,43 @@ def print_devices(
         else "The ledger is private, so other users' bookings are not shown. See `gpuyard setup`."
     )
     print_notes([*_device_notes(inventory), *_host_notes(inventory), ledger])
+
+
+def print_cluster_devices(look: "Look") -> None:
+    """Print each card with its holders. A Node has no readings, which the agents' metrics give."""
+    holders: dict[tuple[str | None, str], dict[str, None]] = {}
+    for status in look.statuses:
+        for grant in status.grants:
+            holders.setdefault((status.node, grant.device_id), {})[status.full_name] = None
+    rows, notes = [], []
+    for node, view in look.views():
+        device, names = view.device, list(holders.get((node.name, view.device.id), ()))
+        _, name, own_id, memory, *_, health = _row(node.inventory, device, view.card, None)
+        is_whole = names and view.booked_bytes == 0
+        more = f" and {len(names) - _MOST_HOLDERS} more" * (len(names) > _MOST_HOLDERS)
+        rows.append(
+            [
+                view.label,
+                name,
+                UNKNOWN if view.label == device.id else own_id,
+                memory,
+                "whole" if is_whole else _gib(view.booked_bytes),
+                _gib(view.memory.free_bytes),
+                health,
+                ", ".join(names[:_MOST_HOLDERS]) + more or UNKNOWN,
+            ]
+        )
+        if device.health == "unhealthy" and device.health_reason:
+            notes.append(f"GPU {view.label} is unhealthy: {device.health_reason}")
+    headers = "GPU", "NAME", "ID", "MEMORY", "BOOKED", "FREE", "HEALTH", "HOLDERS"
+    print_table(headers if rows else None, rows or [["No node offers a GPU."]])
+    for node in (each for each in look.nodes.values() if each.inventory.devices):
+        reasons = dict.fromkeys(node.devices.paused.values()) if node.devices else {}
+        notes += [f"{node.name} takes no pods now: {reason}" for reason in reasons]
+    if others := [x.name for x in look.nodes.values() if x.inventory.devices and not x.devices]:
+        notes.append(f"No agent serves {', '.join(others)}.")
+    is_simulated = any(node.inventory.simulated for node in look.nodes.values())
+    print_notes([*notes, *["Simulated cards are among these."] * is_simulated])
 
 
 def _device_notes(inventory: Inventory) -> Iterator[str]:

@@ -26,9 +26,7 @@ def kube() -> None:
 
 
 def _prepare(path: str | None) -> "Config":
-    if not all(
-        map(find_spec, ("cryptography", "grpc", "lightkube", "numpy", "starlette", "uvicorn"))
-    ):
+    if not all(map(find_spec, ("cryptography", "grpc", "httpx2", "numpy", "starlette", "uvicorn"))):
         raise GpuyardError(
             "kube needs more libraries",
             "In gpuyard's source folder, run: pip install '.[kubernetes]'",

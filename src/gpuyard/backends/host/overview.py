@@ -65,21 +65,26 @@ def overview(ctx: NodeContext, inventory: Inventory | None = None) -> Overview:
     queue = (
         x for x in statuses if (x.tasks.queued if x.tasks else x.state == "queued" and not x.array)
     )
-    grants: dict[str, list[Grant]] = {}
-    for grant in (grant for status in workloads for grant in at_peak(status.grants)):
-        grants.setdefault(grant.device_id, []).append(grant)
-    devices = []
-    for card in inventory.devices:
-        parts = [_view(host, usage, x, card, grants.get(x.id, ())) for x in card.partitions]
-        whole = _view(host, usage, card, card, grants.get(card.id, ()))
-        devices += [_together(whole, parts), *parts] if parts else [whole]
     return Overview(
         inventory=inventory,
-        devices=tuple(devices),
+        devices=tuple(device_views(host, usage, workloads)),
         workloads=workloads,
         queue=tuple(sorted(queue, key=lambda s: (s.queue_position is None, s.queue_position))),
         arrays=tuple(status for status in statuses if status.tasks),
     )
+
+
+def device_views(host: Host, usage: Usage, workloads: Sequence[Status]) -> list[DeviceView]:
+    """Return each card of the host, followed by its partitions."""
+    grants: dict[str, list[Grant]] = {}
+    for grant in (grant for status in workloads for grant in at_peak(status.grants)):
+        grants.setdefault(grant.device_id, []).append(grant)
+    devices = []
+    for card in host.inventory.devices:
+        parts = [_view(host, usage, x, card, grants.get(x.id, ())) for x in card.partitions]
+        whole = _view(host, usage, card, card, grants.get(card.id, ()))
+        devices += [_together(whole, parts), *parts] if parts else [whole]
+    return devices
 
 
 def _view(

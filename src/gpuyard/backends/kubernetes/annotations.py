@@ -195,6 +195,10 @@ class NodeHolder(_Part, frozen=True, kw_only=True):
     name: str
     # Its containers together, at their peak.
     devices: dict[str, Holding]
+    # When it was booked, in seconds since the epoch.
+    since: Annotated[int, Meta(ge=0, le=1 << 34)] | None = None
+    # Of a local job.
+    owner: str | None = None
 
 
 class NodeHolders(Versioned, frozen=True, kw_only=True):

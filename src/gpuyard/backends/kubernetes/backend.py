@@ -3,9 +3,11 @@
 from functools import cached_property
 
 from gpuyard.backends.interface import Backend, RunOptions, Submission, WorkloadHandle
-from gpuyard.backends.kubernetes import contexts, submission
+from gpuyard.backends.kubernetes import contexts
 from gpuyard.backends.kubernetes.handle import PodHandle
+from gpuyard.backends.kubernetes.naming import WORKLOAD, dns_label
 from gpuyard.backends.kubernetes.pods import Pods
+from gpuyard.model.names import split_task
 from gpuyard.model.statuses import Status
 from gpuyard.model.workloads import Workload
 from gpuyard.node.context import NodeContext
@@ -34,13 +36,31 @@ class KubernetesBackend(Backend):
         return f"{self.namespace} at {self._pods.api.address}"
 
     def plan(self, workload: Workload, options: RunOptions) -> Submission:
+        from gpuyard.backends.kubernetes import submission
+
         return submission.prepare(self._ctx, workload, options)
 
     def statuses(self, *, include_ended: bool) -> list[Status]:
-        return [each for each in self._pods.statuses() if include_ended or not each.ended]
+        found = self._pods.statuses()
+        if self._pods.has_job():
+            from gpuyard.backends.kubernetes.job_status import OwnJob
+            from gpuyard.backends.kubernetes.jobs import Jobs
+
+            found += Jobs(self._pods).statuses(self._pods.listed("Job", OwnJob, WORKLOAD))
+        return [each for each in found if include_ended or not each.ended]
 
     def find(self, name: str) -> WorkloadHandle | None:
-        return handle if (handle := self.handle(name)).exists() else None
+        task = split_task(name)
+        if not task and (handle := PodHandle(self._pods, name)).exists():
+            return handle
+        if not self._pods.has_job(job_name := dns_label(task[0] if task else name)):
+            return None
+        from gpuyard.backends.kubernetes.job_handle import handle_of
+        from gpuyard.backends.kubernetes.jobs import Jobs
 
-    def handle(self, name: str) -> PodHandle:
-        return PodHandle(self._pods, name)
+        job = (jobs := Jobs(self._pods)).find(job_name)
+        return handle_of(jobs, name, job) if job else None
+
+    def handle(self, name: str) -> WorkloadHandle:
+        """Return the workload of that name. One that does not exist says so when it is used."""
+        return self.find(name) or PodHandle(self._pods, name)

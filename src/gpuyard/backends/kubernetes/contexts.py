@@ -34,7 +34,7 @@ class Place(Struct, frozen=True, kw_only=True):
 
 
 def require_libraries() -> None:
-    if not find_spec("lightkube"):
+    if not find_spec("httpx2"):
         remedy = "In gpuyard's source folder, run: pip install '.[kubernetes]'"
         raise GpuyardError("Kubernetes needs more libraries", remedy)
 

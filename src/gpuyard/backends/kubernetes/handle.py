@@ -11,6 +11,7 @@ from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.backends.kubernetes.naming import STOPPED, WORKLOAD, dns_label
 from gpuyard.backends.kubernetes.pods import Pods
 from gpuyard.backends.kubernetes.status import OwnPod, first_failure, status_of
+from gpuyard.clients.kube.objects import Pod
 from gpuyard.executors.commands import Command, Completed, LogQuery
 from gpuyard.model import checks
 from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField, NotFound
@@ -44,6 +45,9 @@ class PodHandle(WorkloadHandle):
                 f"there is no workload named {self.name}", "`gpuyard ps --all` lists them."
             )
         return pod
+
+    def is_array(self) -> bool:
+        return False
 
     def status(self) -> Status:
         return self.pods.status(self.pod())
@@ -218,15 +222,12 @@ class PodHandle(WorkloadHandle):
 
     def stop(self, grace_seconds: float | None) -> None:
         pod = self.pod()
-        own_seconds = pod.spec.termination_grace_period_seconds
         if pod.has_ended:
             return
         if not pod.spec.node_name:  # Only a kubelet can end a pod, and it has no log to keep.
             self.pods.remove(pod)
             return
-        if grace_seconds is not None and max(math.ceil(grace_seconds), 1) != own_seconds:
-            problem = f"a pod keeps the {own_seconds} s that it was started with"
-            raise InvalidField("grace_seconds", problem, "Leave it out.")
+        check_grace(pod, grace_seconds)
         self.pods.stop(pod, "asked")
         self.pods.until(pod, is_gone=False)
 
@@ -234,5 +235,16 @@ class PodHandle(WorkloadHandle):
         pod = self.pod()
         if pod.spec.node_name and not (pod.has_ended or force):
             raise GpuyardError(f"{self.name} is running", "Stop it first, or add --force.")
-        # With 0 the server would forget the pod before its kubelet has ended it.
-        self.pods.remove(pod, None if grace_seconds is None else max(math.ceil(grace_seconds), 1))
+        self.pods.remove(pod, whole_seconds(grace_seconds))
+
+
+def whole_seconds(grace_seconds: float | None) -> int | None:
+    """Round a grace period up. With 0 the server would forget a pod that its kubelet still runs."""
+    return None if grace_seconds is None else max(math.ceil(grace_seconds), 1)
+
+
+def check_grace(pod: Pod, grace_seconds: float | None) -> None:
+    own_seconds = pod.spec.termination_grace_period_seconds
+    if whole_seconds(grace_seconds) not in (None, own_seconds):
+        problem = f"a pod keeps the {own_seconds} s that it was started with"
+        raise InvalidField("grace_seconds", problem, "Leave it out.")

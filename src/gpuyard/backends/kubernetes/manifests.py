@@ -8,16 +8,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.access.injection import NO_RUNTIME_DEVICES
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.device_requests import Asked, request_of
 from gpuyard.backends.kubernetes.naming import (
-    DRA_API,
     HOSTNAME_LABEL,
     QUEUE_LABEL,
     WORKLOAD,
+    Json,
     Note,
+    api_version,
     dns_label,
 )
 from gpuyard.backends.kubernetes.security import security_context
@@ -31,13 +33,13 @@ from gpuyard.model.secrets import masked
 from gpuyard.model.units import parse_bytes
 from gpuyard.model.workloads import Workload
 
-Json = dict[str, Any]
 _RESTART = {"no": "Never", "on-failure": "OnFailure", "always": "Always"}
 _PULL = {"missing": "IfNotPresent", "always": "Always", "never": "Never"}
 _NO_DEVICES = Asked(env={**NO_RUNTIME_DEVICES, "GPUYARD_DEVICES": "", "GPUYARD_MEMORY_BYTES": ""})
 _EAGER_SECONDS, _FOR_EVER = 2, 1_000_000
 # All of an object's annotations may have 256 KiB.
 _MOST_DESCRIBED_CHARACTERS = 64_000
+_MOST_DESCRIBED_TASKS = 10
 
 
 class Setting(Struct, frozen=True, kw_only=True):
@@ -99,7 +101,7 @@ class _Builder:
     def dependent(self, kind: str, suffix: str, **body: object) -> str:
         name = dns_label(f"{self.name}-{suffix}") if suffix else self.name
         self.dependents[kind, name] = {
-            "apiVersion": DRA_API if kind == "ResourceClaim" else "v1",
+            "apiVersion": api_version(kind),
             "kind": kind,
             "metadata": {
                 "name": name,
@@ -409,7 +411,8 @@ def plan(workload: Workload, setting: Setting) -> list[Json]:
     )
     ports, described = (
         _service(builder, setting.namespace, setting.service_type),
-        workload.described(),
+        # An array's texts are stored apart, and may be a million.
+        replace(workload, tasks=workload.tasks[:_MOST_DESCRIBED_TASKS]).described(),
     )
     asking = [each.gpus for _, each, _ in workload.members() if each.name in setting.asked]
     note = Note(

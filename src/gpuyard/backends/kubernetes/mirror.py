@@ -9,8 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuyard.backends.kubernetes import contexts
-from gpuyard.backends.kubernetes.manifests import Json
-from gpuyard.backends.kubernetes.naming import collection, dns_label
+from gpuyard.backends.kubernetes.naming import Json, collection, dns_label
 from gpuyard.clients.kube.api import Api
 from gpuyard.clients.kube.objects import Object, segment
 from gpuyard.executors.mirror.paths import OwnMount, Paths, is_within, kernel_mounts, out_of_reach

@@ -9,9 +9,12 @@ from gpuyard.clients.kube.objects import segment
 from gpuyard.model.parts import Port
 from gpuyard.model.requests import Role
 
+Json = dict[str, Any]
 OWN_PREFIX = "gpuyard.io/"
 # A label with the pod's name, and an annotation with the note.
 WORKLOAD = "gpuyard.io/workload"
+# A label of a Job's pods, with its name.
+JOB = "gpuyard.io/job"
 STOPPED = "gpuyard.io/stopped"
 # A label of a RuntimeClass that exists only for pods to name. No node need have its handler.
 STAND_IN = "gpuyard.io/stand-in"
@@ -46,8 +49,13 @@ def dns_label(name: str) -> str:
     return f"{stem.rstrip('-') or 'w'}-{crc32(name.encode()):08x}"
 
 
+def api_version(kind: str) -> str:
+    return DRA_API if kind.startswith("ResourceClaim") else "batch/v1" if kind == "Job" else "v1"
+
+
 def collection(kind: str, namespace: str) -> str:
-    api = f"apis/{DRA_API}" if kind == "ResourceClaim" else "api/v1"
+    version = api_version(kind)
+    api = f"apis/{version}" if "/" in version else f"api/{version}"
     return f"/{api}/namespaces/{segment(namespace)}/{kind.lower()}s"
 
 

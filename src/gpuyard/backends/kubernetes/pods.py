@@ -5,25 +5,27 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from gpuyard.backends.kubernetes import previous_log
 from gpuyard.backends.kubernetes.claims import Claim
-from gpuyard.backends.kubernetes.manifests import Json
-from gpuyard.backends.kubernetes.naming import STOPPED, WORKLOAD, collection
+from gpuyard.backends.kubernetes.naming import JOB, STOPPED, WORKLOAD, Json, api_version, collection
 from gpuyard.backends.kubernetes.status import OwnPod, status_of
 from gpuyard.clients.kube.api import MERGE_PATCH, Api
 from gpuyard.clients.kube.objects import Object, segment
 from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField
 from gpuyard.model.statuses import Status
 
+T = TypeVar("T", bound=Object)
+# A field selector of the pods that have not ended.
+LIVE = "status.phase!=Succeeded,status.phase!=Failed"
 _UNAUTHORIZED, _FORBIDDEN, _NOT_FOUND, _CONFLICT, _GONE = 401, 403, 404, 409, 410
 _RETRY_SECONDS = 1
 _log = logging.getLogger(__name__)
 # Beyond the grace period, before a node is taken not to answer.
-_PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 60
 
 
 class _Event(Object, kw_only=True):
@@ -36,34 +38,48 @@ class Pods:
     def __init__(self, api: Api, namespace: str) -> None:
         self.api, self.namespace = api, namespace
 
-    def _path(self, kind: str, name: str = "") -> str:
+    def path(self, kind: str, name: str = "") -> str:
         return collection(kind, self.namespace) + f"/{segment(name)}" * bool(name)
 
-    def find(self, name: str) -> OwnPod | None:
-        """Return the pod of that name, whoever made it."""
+    def get(self, kind: str, name: str, shape: type[T]) -> T | None:
         try:
-            return self.api.get(self._path("Pod", name), OwnPod)
+            return self.api.get(self.path(kind, name), shape)
         except ClusterError as error:
             if error.status != _NOT_FOUND:
                 raise
         return None
 
-    def _claims(self, pods: Sequence[OwnPod], selector: str) -> dict[str, Claim]:
-        found: list[Claim] = []
-        if any(pod.spec.resource_claims for pod in pods):
-            self.api.list_into(
-                self._path("ResourceClaim"), {"labelSelector": selector}, Claim, found.append
-            )
+    def listed(self, kind: str, shape: type[T], labels: str, fields: str = "") -> list[T]:
+        found: list[T] = []
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        self.api.list_into(self.path(kind), query, shape, found.append)
+        return found
+
+    def find(self, name: str) -> OwnPod | None:
+        """Return the pod of that name, whoever made it."""
+        return self.get("Pod", name, OwnPod)
+
+    def has_job(self, name: str | None = None) -> bool:
+        """Whether a workload of that name, or any, is a Job. One who may read no Job has none."""
+        try:
+            return bool(self.listed("Job", Object, f"{WORKLOAD}={name}" if name else WORKLOAD))
+        except ClusterError as error:
+            if error.status != _FORBIDDEN:
+                raise
+        return False
+
+    def claims(self, pods: Sequence[OwnPod], selector: str) -> dict[str, Claim]:
+        has_any = any(pod.spec.resource_claims for pod in pods)
+        found = self.listed("ResourceClaim", Claim, selector) if has_any else ()
         return {claim.metadata.name: claim for claim in found}
 
     def statuses(self) -> list[Status]:
-        """Return every status, from one listing of each kind.
+        """Return the status of every pod that is a workload, from one listing of each kind.
 
         A pod with a damaged note is left out.
         """
-        pods: list[OwnPod] = []
-        self.api.list_into(self._path("Pod"), {"labelSelector": WORKLOAD}, OwnPod, pods.append)
-        claims, found = self._claims(pods, WORKLOAD), []
+        pods = self.listed("Pod", OwnPod, f"{WORKLOAD},!{JOB}")
+        claims, found = self.claims(pods, WORKLOAD), []
         for pod in pods:
             with suppress(InvalidField):
                 found.append(status_of(pod, pod.note(), claims))
@@ -71,16 +87,20 @@ class Pods:
 
     def status(self, pod: OwnPod) -> Status:
         """Return its status, with the events that alone tell of a failed mount or check."""
-        status = status_of(pod, pod.note(), self._claims([pod], f"{WORKLOAD}={pod.metadata.name}"))
-        if status.state == "starting" and not status.message:
-            events: list[_Event] = []
-            warnings = "type=Warning,reason!=FailedScheduling"
-            query = {"fieldSelector": f"involvedObject.uid={pod.metadata.uid},{warnings}"}
-            with suppress(ClusterError):
-                self.api.list_into(self._path("Event"), query, _Event, events.append)
-            if latest := max(events, key=lambda each: each.last_timestamp or "", default=None):
-                return msgspec.structs.replace(status, message=f"{latest.reason}: {latest.message}")
-        return status
+        selector = f"{WORKLOAD}={pod.metadata.labels.get(WORKLOAD, '')}"
+        status = status_of(pod, pod.note(), self.claims([pod], selector))
+        if status.state != "starting" or status.message:
+            return status
+        message = self.latest_warning(pod, "reason!=FailedScheduling")
+        return msgspec.structs.replace(status, message=message)
+
+    def latest_warning(self, about: Object, selector: str) -> str:
+        events: list[_Event] = []
+        with suppress(ClusterError):
+            fields = f"involvedObject.uid={about.metadata.uid},type=Warning,{selector}"
+            events = self.listed("Event", _Event, "", fields)
+        latest = max(events, key=lambda each: each.last_timestamp or "", default=None)
+        return f"{latest.reason}: {latest.message}" if latest else ""
 
     def follow(self, pod: OwnPod, seconds: float = math.inf) -> Iterator[OwnPod | None]:
         """Yield the pod, then each later state until the time is up, or None once it is gone."""
@@ -91,12 +111,12 @@ class Pods:
             try:
                 if not version:
                     listed: list[OwnPod] = []
-                    version = self.api.list_into(self._path("Pod"), query, OwnPod, listed.append)
+                    version = self.api.list_into(self.path("Pod"), query, OwnPod, listed.append)
                     yield (found := next((x for x in listed if x.metadata.uid == uid), None))
                     if found is None:
                         return
                 for change, found in self.api.watch(
-                    self._path("Pod"), query, OwnPod, version, left_seconds
+                    self.path("Pod"), query, OwnPod, version, left_seconds
                 ):
                     version = found.metadata.resource_version
                     if change != "BOOKMARK":
@@ -119,7 +139,7 @@ class Pods:
         for manifest in manifests:
             try:
                 self.api.call(
-                    "POST", self._path(manifest["kind"]), manifest, query={"dryRun": "All"}
+                    "POST", self.path(manifest["kind"]), manifest, query={"dryRun": "All"}
                 )
             except ClusterError as error:
                 if error.status == _CONFLICT and manifest["kind"] != "Pod":
@@ -131,7 +151,7 @@ class Pods:
 
     def _check_is_ours(self, manifest: Json) -> None:
         kind, meta = manifest["kind"], manifest["metadata"]
-        found = self.api.get(self._path(kind, meta["name"]), Object)
+        found = self.api.get(self.path(kind, meta["name"]), Object)
         if found.metadata.labels.get(WORKLOAD) != meta["labels"][WORKLOAD]:
             problem = (
                 f"the {kind} {self.namespace}/{meta['name']} exists, and is not this workload's"
@@ -140,7 +160,7 @@ class Pods:
 
     def create(self, manifests: Sequence[Json]) -> OwnPod:
         """Create the pod first, so that the rest is owned from its start and goes with it."""
-        pod = self.api.create(self._path("Pod"), manifests[0], OwnPod)
+        pod = self.api.create(self.path("Pod"), manifests[0], OwnPod)
         try:
             self.complete(pod, manifests[1:])
         except BaseException:
@@ -149,56 +169,42 @@ class Pods:
             raise
         return pod
 
-    def complete(self, pod: OwnPod, dependents: Sequence[Json]) -> None:
+    def complete(self, owner: Object, dependents: Sequence[Json], owner_kind: str = "Pod") -> None:
         """Make what is missing. An earlier pod's object may still be waiting to be collected."""
-        owner = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "name": pod.metadata.name,
-            "uid": pod.metadata.uid,
+        reference = {
+            "apiVersion": api_version(owner_kind),
+            "kind": owner_kind,
+            "name": owner.metadata.name,
+            "uid": owner.metadata.uid,
         }
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         for each in dependents:
             kind, name = each["kind"], each["metadata"]["name"]
-            body = each | {"metadata": each["metadata"] | {"ownerReferences": [owner]}}
+            body = each | {"metadata": each["metadata"] | {"ownerReferences": [reference]}}
             while True:
                 try:
-                    self.api.call("POST", self._path(kind), body)
+                    self.api.call("POST", self.path(kind), body)
                     break
                 except ClusterError as error:
                     if error.status != _CONFLICT or time.monotonic() > deadline:
                         raise
-                found = self._dependent(kind, name)
-                if found and pod.metadata.uid in found.metadata.owner_uids:
+                found = self.get(kind, name, Object)
+                if found and owner.metadata.uid in found.metadata.owner_uids:
                     break
                 if found:
                     self._check_is_ours(each)
-                    self._delete(kind, found)
+                    self.delete_object(kind, found)
                     time.sleep(0.1)
-
-    def _dependent(self, kind: str, name: str) -> Object | None:
-        try:
-            return self.api.get(self._path(kind, name), Object)
-        except ClusterError as error:
-            if error.status != _NOT_FOUND:
-                raise
-        return None
 
     def replaced_log(self, pod: OwnPod, tail: int | None) -> bytes | None:
         """Return the log of the pod that this one replaced, if that was kept."""
-        path = self._path("Secret", previous_log.secret_name(pod.metadata.name))
-        try:
-            found = self.api.get(path, previous_log.Stored)
-        except ClusterError as error:
-            if error.status != _NOT_FOUND:
-                raise
-            return None
-        return found.log(tail) if _is_part_of(found, pod) else None
+        found = self.get("Secret", previous_log.secret_name(pod.metadata.name), previous_log.Stored)
+        return found.log(tail) if found and _is_part_of(found, pod) else None
 
-    def _delete(self, kind: str, found: Object, **options: Any) -> None:
+    def delete_object(self, kind: str, found: Object, **options: Any) -> None:
         try:
             body = {"preconditions": {"uid": found.metadata.uid}, **options}
-            self.api.call("DELETE", self._path(kind, found.metadata.name), body)
+            self.api.call("DELETE", self.path(kind, found.metadata.name), body)
         except ClusterError as error:
             if error.status not in (_NOT_FOUND, _CONFLICT):
                 raise
@@ -212,10 +218,10 @@ class Pods:
         self.api.call("PATCH", pod.path, change, content_type=MERGE_PATCH)
 
     def delete(self, pod: OwnPod, grace_seconds: int | None = None) -> None:
-        self._delete("Pod", pod, gracePeriodSeconds=grace_seconds)
+        self.delete_object("Pod", pod, gracePeriodSeconds=grace_seconds)
 
     def until(self, pod: OwnPod, *, is_gone: bool) -> None:
-        seconds = pod.spec.termination_grace_period_seconds + _PATIENCE_SECONDS
+        seconds = pod.spec.termination_grace_period_seconds + PATIENCE_SECONDS
         if not any(x is None or (x.has_ended and not is_gone) for x in self.follow(pod, seconds)):
             cause = f"the pod {pod.title} is still there after {seconds} s"
             raise GpuyardError(cause, "It goes once its node answers and its finalizers are done.")
@@ -224,21 +230,24 @@ class Pods:
         """Delete the pod, and return when nothing of it is left."""
         self.delete(pod, grace_seconds)
         self.until(pod, is_gone=True)
-        # The garbage collector would come to them too, in its own time.
         with suppress(InvalidField):
             saved_log = "Secret", previous_log.secret_name(pod.metadata.name)
-            for kind, name in (*pod.note().dependents, saved_log):
-                with suppress(ClusterError):
-                    found = self._dependent(kind, name)
-                    if found and _is_part_of(found, pod):
-                        self._delete(kind, found)
+            self.remove_dependents(pod, (*pod.note().dependents, saved_log))
+
+    def remove_dependents(self, owner: Object, named: Sequence[tuple[str, str]]) -> None:
+        """Delete these objects now. The garbage collector would come to them in its own time."""
+        for kind, name in named:
+            with suppress(ClusterError):
+                found = self.get(kind, name, Object)
+                if found and _is_part_of(found, owner):
+                    self.delete_object(kind, found)
 
 
-def _is_part_of(found: Object, pod: OwnPod) -> bool:
-    """Return whether the object belongs to the pod.
+def _is_part_of(found: Object, owner: Object) -> bool:
+    """Return whether the object belongs to that pod or Job.
 
     What kubectl made from a dry run has no owner.
     """
     if owners := found.metadata.owner_uids:
-        return pod.metadata.uid in owners
-    return found.metadata.labels.get(WORKLOAD) == pod.metadata.name
+        return owner.metadata.uid in owners
+    return found.metadata.labels.get(WORKLOAD) == owner.metadata.name

@@ -10,8 +10,7 @@ from collections.abc import Iterable
 
 from msgspec import field
 
-from gpuyard.backends.kubernetes.manifests import Json
-from gpuyard.backends.kubernetes.naming import WORKLOAD
+from gpuyard.backends.kubernetes.naming import WORKLOAD, Json
 from gpuyard.clients.kube.objects import Object
 
 # One line more is asked for, which shows whether any are dropped.

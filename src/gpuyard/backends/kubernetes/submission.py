@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from gpuyard.backends.host.job_store import JobFiles
-from gpuyard.backends.interface import Change, Plan, Report, RunOptions, Submission
+from gpuyard.backends.interface import Change, Plan, Report, RunOptions, Submission, WorkloadHandle
 from gpuyard.backends.kubernetes import contexts, manifests, previous_log, validate
 from gpuyard.backends.kubernetes.device_requests import (
     MODES,
@@ -21,7 +22,13 @@ from gpuyard.backends.kubernetes.device_requests import (
     pooled,
 )
 from gpuyard.backends.kubernetes.handle import PodHandle
-from gpuyard.backends.kubernetes.naming import HOSTNAME_LABEL, QUEUE_LABEL, WORKLOAD, dns_label
+from gpuyard.backends.kubernetes.naming import (
+    HOSTNAME_LABEL,
+    QUEUE_LABEL,
+    WORKLOAD,
+    Json,
+    dns_label,
+)
 from gpuyard.backends.kubernetes.node_discovery import NodeDiscovery
 from gpuyard.backends.kubernetes.pods import Pods
 from gpuyard.backends.kubernetes.status import OwnPod
@@ -44,6 +51,10 @@ from gpuyard.model.workloads import KUBERNETES, Workload
 from gpuyard.node.context import NodeContext
 from gpuyard.system.procfs import user_name
 
+if TYPE_CHECKING:
+    from gpuyard.backends.kubernetes.job_status import OwnJob
+    from gpuyard.backends.kubernetes.jobs import Jobs
+
 _DEFAULT_REGISTRY = "docker.io"
 _DECISION_SECONDS = 30
 # A scheduler may count a pod for a moment after it has gone, and backs off for up to 10 s.
@@ -62,15 +73,29 @@ class PodSubmission(Submission):
     owner: str
     place: contexts.Place
     pods: Pods
-    manifests: list[manifests.Json]
+    manifests: list[Json]
     digest: str
     images: tuple[ImageChoice, ...]
+    is_array: bool
 
     @cached_property
-    def namesake(self) -> OwnPod | None:
-        return self.pods.find(dns_label(self.short_name))
+    def jobs(self) -> "Jobs":
+        from gpuyard.backends.kubernetes.jobs import Jobs
 
-    def handle(self) -> PodHandle:
+        return Jobs(self.pods)
+
+    @cached_property
+    def namesake(self) -> "OwnPod | OwnJob | None":
+        name = dns_label(self.short_name)
+        return self.pods.find(name) or (self.jobs.find(name) if self.pods.has_job(name) else None)
+
+    def remove_namesake(self) -> None:
+        if isinstance(old := self.namesake, OwnPod):
+            self.pods.remove(old)
+        elif old:
+            self.jobs.remove(old)
+
+    def handle(self) -> WorkloadHandle:
         return PodHandle(self.pods, self.short_name)
 
     def change(self) -> Change:
@@ -88,13 +113,42 @@ class PodSubmission(Submission):
         from gpuyard.backends.kubernetes import attach
 
         exit_code = attach.run(
-            self.handle(),
+            PodHandle(self.pods, self.short_name),
             stdin=streams.stdin,
             tty=streams.tty,
             remove=self.options.remove_when_ended,
             tell=report.note,
         )
         return (exit_code & 0xFF) << 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSubmission(PodSubmission):
+    """An array, or a workload with retries. The command line follows it in the foreground."""
+
+    def handle(self) -> WorkloadHandle:
+        from gpuyard.backends.kubernetes.job_handle import JobHandle, RetriedHandle
+
+        name = self.short_name
+        return JobHandle(self.jobs, name) if self.is_array else RetriedHandle(self.jobs, name, 0)
+
+    def change(self) -> Change:
+        change = super().change()
+        if change != "none":
+            self.jobs.check(self.manifests[0])
+        return change
+
+    def start(self, change: Change, report: Report) -> None:
+        report.images(self.images)
+        contexts.remember(self.ctx, self.place)
+        if self.namesake and change == "none":
+            self.pods.complete(self.namesake, self.manifests[1:], "Job")
+            return
+        self.pods.check(self.manifests, replacing=self.namesake is not None)
+        if change == "replace":
+            report.replacing(self.name)
+        self.remove_namesake()
+        self.jobs.create(self.manifests)
 
 
 def prepare(ctx: NodeContext, workload: Workload, options: RunOptions) -> PodSubmission:
@@ -105,6 +159,10 @@ def prepare(ctx: NodeContext, workload: Workload, options: RunOptions) -> PodSub
     if streams.detached and (options.remove_when_ended or streams.stdin):
         problem = "in a cluster, --rm and -i need the foreground"
         raise InvalidField("detach", problem, "Leave one out.")
+    is_job = bool(workload.array or workload.tasks or workload.retries)
+    if is_job and options.no_wait:
+        problem = "a Job makes its pods in its own time"
+        raise InvalidField("no_wait", problem, "Leave it out.")
     if streams.output:
         remedy = "Leave it out, and run: gpuyard logs -f NAME > FILE"
         raise InvalidField("output", "a node keeps its pods' logs itself", remedy)
@@ -174,7 +232,12 @@ def prepare(ctx: NodeContext, workload: Workload, options: RunOptions) -> PodSub
     planned = manifests.plan(workload, replace(setting, digest=digest))
     if mirror:
         mirror.add_to(planned[0], node)
-    return PodSubmission(
+    if is_job:
+        from gpuyard.backends.kubernetes.job_manifests import as_job
+
+        planned = as_job(workload, planned)
+    return (JobSubmission if is_job else PodSubmission)(
+        is_array=bool(workload.array or workload.tasks),
         ctx=ctx,
         options=options,
         name=qualify(setting.name, place.namespace),
@@ -223,7 +286,7 @@ def _login(workload: Workload, settings: Settings) -> tuple[str, str, str] | Non
     return registry or _DEFAULT_REGISTRY, settings.registry_user, settings.registry_password or ""
 
 
-def _change(submission: PodSubmission, old: OwnPod | None) -> Change:
+def _change(submission: PodSubmission, old: "OwnPod | OwnJob | None") -> Change:
     if old is None:
         return "create"
     if WORKLOAD not in old.metadata.labels:
@@ -245,7 +308,8 @@ def _change(submission: PodSubmission, old: OwnPod | None) -> Change:
 
 
 def _plan(submission: PodSubmission) -> Plan:
-    main = submission.manifests[0]["spec"]["containers"][0]
+    spec = submission.manifests[0]["spec"]
+    main = spec.get("template", {"spec": spec})["spec"]["containers"][0]
     return Plan(
         backend=KUBERNETES,
         name=submission.name,
@@ -258,6 +322,7 @@ def _plan(submission: PodSubmission) -> Plan:
         reasons={},
         grants=(),
         change=submission.change(),
+        tasks=spec["completions"] if submission.is_array else None,
         engine=submission.pods.api.address,
         manifests=tuple(submission.manifests),
         images=submission.images,
@@ -280,8 +345,8 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
     if old:
         if change == "replace":
             report.replacing(submission.name)
-        saved_log = _final_log(submission, old)
-        pods.remove(old)
+        saved_log = _final_log(submission, old) if isinstance(old, OwnPod) else None
+        submission.remove_namesake()
     try:
         pod = pods.create(submission.manifests)
     except PassingFailure:
@@ -306,7 +371,7 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
         )
 
 
-def _final_log(submission: PodSubmission, old: OwnPod) -> manifests.Json | None:
+def _final_log(submission: PodSubmission, old: OwnPod) -> Json | None:
     """End a pod that is being replaced, and return the Secret for its log, if it has one."""
     if not any(old.observed(each.name).has_log for _, each, _ in old.members()):
         return None

@@ -14,14 +14,29 @@ from gpuyard.model.workloads import Workload
 
 LOOPBACK = ("127.0.0.1", "::1")
 _LEAVE_OUT = "Leave it out."
+_NO_ORDER = "a cluster starts no pod after another", "Run `gpuyard wait NAME &&` before it."
+# The fields that only this host's queue can honour, each with why and a remedy.
+HOST_ONLY = {
+    "priority": ("a cluster orders pods by its own classes", "Use --queue."),
+    "preemptible": ("a cluster preempts by its own classes", "Use --queue."),
+    "warn_signal": ("a kubelet sends a pod only SIGTERM", "Handle that, within --grace."),
+    "after": _NO_ORDER,
+    "after_any": _NO_ORDER,
+    "on_end": ("nothing of gpuyard's watches a pod end", "Run it after `gpuyard wait NAME`."),
+    "output": ("a node keeps its pods' logs itself", "Run: gpuyard logs -f NAME > FILE"),
+}
 
 
 def check(workload: Workload) -> None:
     check_common(workload)
-    if workload.priority:
-        raise InvalidField("priority", "a cluster orders pods by its own classes", "Use --queue.")
-    if parse_restart(workload.restart)[1]:
-        raise InvalidField("restart", "Kubernetes counts no restarts of a pod", "Use on-failure.")
+    for field, (problem, remedy) in HOST_ONLY.items():
+        if getattr(workload, field):
+            raise InvalidField(field, problem, remedy)
+    policy, most_restarts = parse_restart(workload.main.restart or workload.restart)
+    if most_restarts:
+        raise InvalidField("restart", "Kubernetes counts no restarts of a pod", "Use --retries.")
+    if policy != "no" and (workload.array or workload.tasks):
+        raise InvalidField("restart", "a Job gives each attempt a new pod", "Use --retries.")
     if workload.network:
         raise InvalidField("network", "a pod has the cluster's, or the host's", _LEAVE_OUT)
     for error in _account_faults(workload):

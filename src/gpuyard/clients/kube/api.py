@@ -67,13 +67,11 @@ class Api:
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
-        from lightkube.core.exceptions import ConfigError
-
         try:
             yield
         except httpx2.LocalProtocolError:  # Its text would show the token.
             raise ClusterError("the token cannot be sent", "Look for a line break in it.") from None
-        except (httpx2.HTTPError, httpx2.InvalidURL, ConfigError, msgspec.DecodeError) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL, msgspec.DecodeError) as error:
             cause = f"the cluster at {self.address} does not answer: "
             kind = PassingFailure if has_broken(error) else ClusterError
             raise kind(cause + (str(error) or type(error).__name__)) from None

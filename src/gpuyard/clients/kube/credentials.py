@@ -1,5 +1,9 @@
-"""Finding the cluster, and logging in to it."""
+"""Finding the cluster, and logging in to it.
 
+A Kubernetes library would take longer to import than all the calls of a launch do.
+"""
+
+import base64
 import os
 import shutil
 import ssl
@@ -11,10 +15,6 @@ from typing import Any
 
 import httpx2
 import msgspec
-from lightkube.config import client_adapter
-from lightkube.config.kubeconfig import KubeConfig
-from lightkube.config.models import Cluster, Context, User
-from lightkube.core.exceptions import ConfigError
 from msgspec import Struct
 
 from gpuyard.clients.kube.api import Api
@@ -25,6 +25,31 @@ _PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "to
 _PLUGIN_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 _TIMEOUT = httpx2.Timeout(30, connect=5)
 _EARLY_SECONDS = 10
+_ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+
+class _Context(Struct):
+    cluster: str
+    user: str = ""
+    namespace: str = ""
+
+
+class _Cluster(Struct, rename="kebab"):
+    server: str
+    certificate_authority: str | None = None
+    certificate_authority_data: str = ""
+    insecure_skip_tls_verify: bool = False
+
+
+class _User(Struct, rename="kebab"):
+    token: str = ""
+    token_file: str = msgspec.field(default="", name="tokenFile")
+    username: str = ""
+    password: str = ""
+    client_certificate: str = ""
+    client_certificate_data: str = ""
+    client_key: str = ""
+    client_key_data: str = ""
 
 
 class Login(Struct, frozen=True, kw_only=True):
@@ -43,7 +68,7 @@ def _reading(what: str) -> Iterator[None]:
 
     try:
         yield
-    except (ConfigError, yaml.YAMLError, *_MALFORMED) as error:
+    except (yaml.YAMLError, *_MALFORMED) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         remedy = "Check it with: kubectl config view"
         raise ClusterError(f"cannot use the kubeconfig {what}: {why}", remedy) from None
@@ -64,10 +89,7 @@ def find_login(files: Sequence[str], context: str | None = None) -> Login:
     """Return the context's login. Of several files, the first that has a name defines it."""
     if not files:
         with _reading("of this pod"):
-            own = KubeConfig.from_service_account().get()
-            assert own
-            cluster, user = map(msgspec.to_builtins, (own.cluster, own.user))
-            return Login(files=(), context="", namespace=own.namespace, cluster=cluster, user=user)
+            return _own_account()
     import yaml
 
     named: dict[str, dict[str, Any]] = {"context": {}, "cluster": {}, "user": {}}
@@ -83,7 +105,7 @@ def find_login(files: Sequence[str], context: str | None = None) -> Login:
             problem = f"has no context {quote(context)}" if context else "has no current context"
             remedy = suggest(str(context), map(str, named["context"]))
             raise ClusterError(f"the kubeconfig {', '.join(files)} {problem}", remedy)
-        chosen = msgspec.convert(named["context"][context], Context)
+        chosen = msgspec.convert(named["context"][context], _Context)
         return Login(
             files=tuple(files),
             context=str(context),
@@ -91,6 +113,22 @@ def find_login(files: Sequence[str], context: str | None = None) -> Login:
             cluster=named["cluster"][chosen.cluster],
             user=named["user"][chosen.user] if chosen.user else {},
         )
+
+
+def _own_account() -> Login:
+    host, port = (os.environ[f"KUBERNETES_SERVICE_{name}"] for name in ("HOST", "PORT"))
+    cluster = {
+        "server": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        "certificate-authority": f"{_ACCOUNT_FOLDER}/ca.crt",
+    }
+    namespace = _read(f"{_ACCOUNT_FOLDER}/namespace").decode().strip()
+    user = {"tokenFile": f"{_ACCOUNT_FOLDER}/token"}
+    return Login(files=(), context="", namespace=namespace, cluster=cluster, user=user)
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
 
 
 def _anchored(given: dict[str, Any], path: str) -> dict[str, Any]:
@@ -108,15 +146,13 @@ def connect(login: Login | None = None) -> Api:
     with _reading(", ".join(login.files)):
         for key in (key for key in login.user if key == "as" or key.startswith("as-")):
             raise ValueError(f"impersonation ({key}) is not supported")
-        cluster = msgspec.convert(login.cluster | {"server": login.cluster["server"]}, Cluster)
-        user = msgspec.convert(login.user, User)
-        user.token = user.token and user.token.strip()
-        tls = client_adapter.verify_cluster(cluster, user, lambda path: path)
-        uses_plugin = user.exec and not (user.token or user.token_file)
+        cluster = msgspec.convert(login.cluster | {"server": login.cluster["server"]}, _Cluster)
+        user = msgspec.convert(login.user, _User)
+        tls = _tls(cluster, user)
         client = httpx2.Client(
             base_url=cluster.server,
             verify=tls,
-            auth=_Plugin(login, tls) if uses_plugin else client_adapter.user_auth(user),
+            auth=_auth(login, user, tls),
             proxy=login.cluster.get("proxy-url"),
             # A pod's proxy variables are for the world outside the cluster.
             trust_env=bool(login.files),
@@ -126,6 +162,64 @@ def connect(login: Login | None = None) -> Api:
     if name := login.cluster.get("tls-server-name"):
         client.event_hooks["request"].append(lambda x: x.extensions.update(sni_hostname=name))
     return Api(client)
+
+
+def _tls(cluster: _Cluster, user: _User) -> ssl.SSLContext:
+    authority = base64.b64decode(cluster.certificate_authority_data).decode() or None
+    if cluster.certificate_authority or authority:
+        tls = ssl.create_default_context(cafile=cluster.certificate_authority, cadata=authority)
+    else:
+        tls = httpx2.create_ssl_context(verify=not cluster.insecure_skip_tls_verify)
+    if user.client_certificate_data or user.client_key_data:
+        certificate = base64.b64decode(user.client_certificate_data) or _read(
+            user.client_certificate
+        )
+        _load_pair(
+            tls, certificate, base64.b64decode(user.client_key_data) or _read(user.client_key)
+        )
+    elif user.client_certificate:
+        tls.load_cert_chain(user.client_certificate, user.client_key or None)
+    return tls
+
+
+def _load_pair(tls: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
+    """Load a client's certificate through a file with no name, since `ssl` reads only files."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.write(certificate + b"\n" + key)
+        file.flush()
+        tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+
+
+def _auth(login: Login, user: _User, tls: ssl.SSLContext) -> httpx2.Auth | None:
+    if user.token or user.token_file:
+        return _Token(user)
+    if login.user.get("exec"):
+        return _Plugin(login, tls)
+    if user.username and user.password:
+        return httpx2.BasicAuth(user.username, user.password)
+    if login.user.get("auth-provider"):
+        raise ValueError("auth-provider is not supported")
+    return None
+
+
+class _Token(httpx2.Auth):
+    """A bearer token. Its file is read for each call, since a kubelet replaces it."""
+
+    def __init__(self, user: _User) -> None:
+        self._user = user
+
+    def auth_flow(
+        self, request: httpx2.Request
+    ) -> Generator[httpx2.Request, httpx2.Response, None]:
+        token = self._user.token
+        if path := self._user.token_file:
+            try:
+                token = _read(path).decode(errors="replace")
+            except OSError as error:
+                raise ClusterError(f"cannot read the token in {path}: {error.strerror}") from None
+        yield _with_token(request, _Issued(token))
 
 
 class _Issued(Struct, rename="camel"):
@@ -140,10 +234,7 @@ class _Credential(Struct):
 
 
 class _Plugin(httpx2.Auth):
-    """A credential plugin.
-
-    lightkube's own lacks version v1, certificates and the plugin's input.
-    """
+    """A credential plugin."""
 
     def __init__(self, login: Login, tls: ssl.SSLContext) -> None:
         self._given, self._cluster, self._tls = login.user["exec"], login.cluster, tls
@@ -187,15 +278,8 @@ class _Plugin(httpx2.Auth):
             )
             issued = msgspec.json.decode(result.stdout, type=_Credential).status
             if issued.client_certificate_data:
-                with open(os.memfd_create("certificate"), "w") as file:
-                    print(
-                        issued.client_certificate_data,
-                        issued.client_key_data,
-                        sep="\n",
-                        file=file,
-                        flush=True,
-                    )
-                    self._tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+                pair = issued.client_certificate_data.encode(), issued.client_key_data.encode()
+                _load_pair(self._tls, *pair)
         except (subprocess.CalledProcessError, OSError, ValueError) as error:
             why = (
                 f"status {error.returncode}"

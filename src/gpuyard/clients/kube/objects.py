@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import datetime
-from decimal import Decimal
+from decimal import ROUND_UP, Decimal
 from functools import lru_cache
 
 from msgspec import Struct, field
@@ -11,6 +11,11 @@ from msgspec import Struct, field
 from gpuyard.model.requests import Role
 
 Quantities = dict[str, str | int | float]
+_QUANTITY = r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)([A-Za-z]*)"
+_MULTIPLIERS = {
+    **{unit: Decimal(1000) ** at for at, unit in enumerate(("n", "u", "m", "", *"kMGTPE"), -3)},
+    **{f"{unit}i": Decimal(1024) ** at for at, unit in enumerate("KMGTPE", 1)},
+}
 
 
 class Wire(Struct, rename="camel", kw_only=True, gc=False):
@@ -328,9 +333,10 @@ def pod_path(namespace: str, name: str) -> str:
 @lru_cache(4096)
 def quantity(value: str | int | float) -> Decimal | None:
     """Parse a quantity. None if it is not one, or is too large for Kubernetes itself."""
-    from lightkube.utils.quantity import parse_quantity
-
+    if not (match := re.fullmatch(_QUANTITY, str(value)[:64], re.ASCII)):
+        return None
     try:
-        return parse_quantity(str(value)[:64])
-    except ValueError:
+        amount = Decimal(match[1]) * _MULTIPLIERS[match[2]]
+        return amount.quantize(_MULTIPLIERS["m"], rounding=ROUND_UP)
+    except (ArithmeticError, KeyError):
         return None

@@ -16,6 +16,7 @@ from gpuyard.model.devices import Inventory
 from gpuyard.model.requests import Grant, at_peak
 from gpuyard.model.units import MIB, format_ranges, parse_ranges
 from gpuyard.placement.host import Host, Uses
+from gpuyard.system.procfs import user_name
 
 # Outside use is rounded up to this, or the Node would change at every look.
 _STEP_BYTES = 256 * MIB
@@ -62,7 +63,12 @@ def holders_text(host: Host, bookings: Sequence[Entry], uses: Uses) -> str:
                 beyond_bytes[key] -= grant.memory_bytes or 0
         if by_device:
             devices = {key: _together(grants) for key, grants in by_device.items()}
-            holders[entry.id] = NodeHolder(name=entry.name, devices=devices)
+            holders[entry.id] = NodeHolder(
+                name=entry.name,
+                devices=devices,
+                since=int(entry.granted_at) if entry.granted_at else None,
+                owner=None if entry.holder.pods_folder else user_name(entry.owner_uid),
+            )
     return annotations.encode(
         NodeHolders(
             version=annotations.VERSION,

@@ -50,6 +50,11 @@ def answer(given: Review, judge: Callable[[Asked], Verdict]) -> dict[str, Any]:
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
 
 
+def path_of(place: str) -> str:
+    """Turn a place such as spec.containers[0] into a patch's path."""
+    return "/" + place.replace(".", "/").replace("[", "/").rstrip("]")
+
+
 def setting(path: str, value: object) -> Patch:
     return {"op": "add", "path": path, "value": value}
 

@@ -24,7 +24,7 @@ from gpuyard.clients.kube import objects
 from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish, wish_of
-from gpuyard.cluster.scheduler import hiding, metrics
+from gpuyard.cluster.scheduler import hiding, metrics, task_variables
 from gpuyard.cluster.scheduler.controller import STEP_SECONDS, Controller
 from gpuyard.cluster.scheduler.extender import BindArgs, Extender, FilterArgs, PreemptArgs
 from gpuyard.cluster.scheduler.nodes import needs_of
@@ -208,6 +208,7 @@ def _admission(extender: Extender) -> list[Route]:
     return [
         route("/mutate", Review, Webhook(config, view).review),
         route("/hide", Review, lambda given: hiding.review(given, config, view)),
+        route("/task", Review, task_variables.review),
     ]
 
 

@@ -22,6 +22,7 @@ from gpuyard.cluster.scheduler.patches import (
     Verdict,
     answer,
     appending,
+    path_of,
     removing,
     requiring,
     setting,
@@ -131,11 +132,10 @@ class Webhook:
                 and self._cluster.counts_cards(pod, vendor.name)
             ):
                 changed[self._config.cards_resource(vendor.name)] = requests[0].count or 1
-        path = "/" + place.replace(".", "/").replace("[", "/").rstrip("]")
         for kind, amounts in (("limits", given.limits), ("requests", given.requests)):
             kept = {name: x for name, x in amounts.items() if name not in self._own_resources}
             if (wanted := kept | {name: str(n) for name, n in changed.items()}) != amounts:
-                yield setting(f"{path}/resources/{kind}", wanted)
+                yield setting(f"{path_of(place)}/resources/{kind}", wanted)
 
     def _tells_autoscaler(self, pod: Pod, requests: Sequence[Request]) -> bool:
         """Whether the pod may have a resource of ours.

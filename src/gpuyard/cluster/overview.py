@@ -1,0 +1,244 @@
+"""One look at a cluster: every card, and every pod that holds or waits for one.
+
+What the caller may not read is left out. An agent's node still names the holders of its cards.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gpuyard.backends.host.overview import DeviceView, Overview, device_views
+from gpuyard.backends.kubernetes import annotations, contexts
+from gpuyard.backends.kubernetes.job_status import OwnJob, job_status, task_status
+from gpuyard.backends.kubernetes.naming import WORKLOAD, Note, collection
+from gpuyard.backends.kubernetes.pods import LIVE, Pods
+from gpuyard.backends.kubernetes.status import OwnPod, status_of
+from gpuyard.backends.kubernetes.tasks import index_of
+from gpuyard.clients.kube.objects import Node, Object, Pod, quantity
+from gpuyard.cluster import dialect
+from gpuyard.cluster.config import Config
+from gpuyard.cluster.node_cards import NodeCards
+from gpuyard.model import names
+from gpuyard.model.devices import Device, Inventory
+from gpuyard.model.errors import ClusterError, InvalidField
+from gpuyard.model.requests import Grant
+from gpuyard.model.statuses import Status
+from gpuyard.model.workloads import KUBERNETES
+from gpuyard.node.context import NodeContext
+from gpuyard.placement.host import Host
+
+T = TypeVar("T", bound=Object)
+_FORBIDDEN = 403
+
+
+class Cluster:
+    """The cluster of the kubeconfig's current context, or of the settings' one."""
+
+    def __init__(self, ctx: NodeContext) -> None:
+        place, self._pods = contexts.current(ctx, ctx.settings.namespace)
+        self._vendors, self.title = ctx.settings.vendors, place.context or "this cluster"
+
+    def look(self, *, needs_nodes: bool = True) -> "Look":
+        nodes: list[Node] = []
+        try:
+            self._pods.api.list_into("/api/v1/nodes", {}, Node, nodes.append)
+        except ClusterError as error:
+            if needs_nodes or error.status != _FORBIDDEN:
+                raise
+        pods = _everywhere(self._pods, "Pod", OwnPod, {"fieldSelector": LIVE})
+        jobs = _everywhere(self._pods, "Job", OwnJob, {"labelSelector": WORKLOAD})
+        return Look(Config(vendors=self._vendors), nodes, pods, jobs)
+
+
+def overview(ctx: NodeContext) -> Overview:
+    """Return the cluster as `backends.host.overview` returns a host."""
+    return Cluster(ctx).look().overview()
+
+
+def _everywhere(pods: Pods, kind: str, shape: type[T], query: dict[str, str]) -> list[T]:
+    """List the objects of all namespaces or, without the right to, of the caller's own."""
+    own = collection(kind, pods.namespace)
+    for path in (own.replace(f"/namespaces/{pods.namespace}/", "/"), own):
+        found: list[T] = []
+        try:
+            pods.api.list_into(path, query, shape, found.append)
+            return found
+        except ClusterError as error:
+            if error.status != _FORBIDDEN:
+                raise
+    return []
+
+
+class Look:
+    def __init__(
+        self, config: Config, nodes: Sequence[Node], pods: Sequence[OwnPod], jobs: Sequence[OwnJob]
+    ) -> None:
+        self.nodes = {x.metadata.name: NodeCards(x, config.rows) for x in nodes}
+        splits = Counter(x.devices.split_count for x in self.nodes.values() if x.devices)
+        self._config = replace(config, split_count=max(splits, key=splits.__getitem__, default=10))
+        self._jobs = {job.metadata.uid: job for job in jobs if not job.has_ended}
+        self._shown: set[tuple[str, str]] = set()
+        oldest_first = sorted(pods, key=lambda pod: pod.metadata.creation_timestamp or "")
+        # Each pod and each other holder, with the tasks of an array one by one.
+        self.statuses = [*filter(None, map(self._of_pod, oldest_first)), *self._other_holders()]
+        self._by_node: dict[str | None, list[Status]] = {}
+        for status in self.statuses:
+            self._by_node.setdefault(status.node, []).append(status)
+        for node in self.nodes.values():
+            node.add_partitions([g for x in self._by_node.get(node.name, ()) for g in x.grants])
+        self.statuses = list(map(self._labelled, self.statuses))
+        self.arrays = list(self._arrays(pods))
+
+    def _of_pod(self, pod: OwnPod) -> Status | None:
+        """Return the pod's status, or None if it neither holds nor asks for a device."""
+        node = self.nodes.get(pod.spec.node_name)
+        keys = node.holder_keys(pod) if node else []
+        request = self._request_of(pod)
+        if not (request or keys):
+            return None
+        status = self._as_workload(pod) or _as_any_pod(pod, request or "its devices")
+        grants: Sequence[Grant] = status.grants
+        if node:
+            # A claim that several pods use is booked once.
+            unshown = [key for key in keys if (node.name, key) not in self._shown]
+            self._shown.update((node.name, key) for key in keys)
+            grants = grants or node.held(unshown) or ([] if keys else node.given_by_another(pod))
+        return replace(status, grants=tuple(grants), priority=pod.spec.priority)
+
+    def _request_of(self, pod: Pod) -> str:
+        limits = [
+            x for _, each, _ in pod.members() for x in each.resources.limits.items() if "/" in x[0]
+        ]
+        if not limits:
+            return "the devices of its claims" * bool(pod.spec.resource_claims)
+        with suppress(InvalidField):
+            if requests := list(dialect.requests_of(pod, self._config)):
+                return "; ".join(each.describe() for each in requests)
+        rows = self._config.rows.values()
+        named = (
+            x for x in limits if quantity(x[1]) and any(r.is_device_resource(x[0]) for r in rows)
+        )
+        return "; ".join(f"{amount} {name}" for name, amount in named)
+
+    def _as_workload(self, pod: OwnPod) -> Status | None:
+        job = next(filter(None, map(self._jobs.get, pod.metadata.owner_uids)), None)
+        with suppress(InvalidField):
+            if job:
+                return task_status(job, index_of(pod.metadata), [pod], {})
+            if not pod.metadata.owner_uids:
+                return status_of(pod, pod.note(), {})
+        return None
+
+    def _other_holders(self) -> Iterator[Status]:
+        """Yield the local jobs on nodes, and the pods that the caller may not read."""
+        for node in self.nodes.values():
+            for key, holder in node.holders.holders.items():
+                if (node.name, key) not in self._shown:
+                    namespace, name = names.split(holder.name)
+                    since = datetime.fromtimestamp(holder.since, UTC) if holder.since else None
+                    yield Status(
+                        name=name,
+                        namespace=namespace,
+                        backend="local" if holder.owner else KUBERNETES,
+                        node=node.name,
+                        state="running",
+                        grants=tuple(node.held([key])),
+                        owner=holder.owner or namespace,
+                        request="",
+                        submitted_at=since or datetime.now(UTC),
+                        started_at=since,
+                    )
+
+    def _arrays(self, pods: Sequence[OwnPod]) -> Iterator[Status]:
+        for uid, job in self._jobs.items():
+            with suppress(InvalidField):
+                if job.tasks.array and self._request_of(job.spec.template):
+                    status = job_status(job, [x for x in pods if uid in x.metadata.owner_uids], {})
+                    key = status.namespace, status.name
+                    tasks = (x for x in self.statuses if (x.namespace, x.array) == key)
+                    yield replace(status, grants=tuple(g for task in tasks for g in task.grants))
+
+    def _labelled(self, status: Status) -> Status:
+        if not (node := self.nodes.get(status.node or "")):
+            return status
+        labels = {device.id: node.label(device) for device in node.inventory.walk()}
+        grants = (
+            replace(x, device_label=labels.get(x.device_id, node.name)) for x in status.grants
+        )
+        return replace(status, grants=tuple(grants))
+
+    def queue(self) -> list[Status]:
+        """Return the waiters in the order in which a scheduler tries them."""
+        pods = (x for x in self.statuses if x.state == "queued" and not x.array)
+        arrays = (x for x in self.arrays if x.tasks and x.tasks.queued)
+        ordered = sorted((*pods, *arrays), key=lambda x: (-x.priority, x.submitted_at))
+        return [replace(x, queue_position=at) for at, x in enumerate(ordered, 1)]
+
+    def views(self) -> Iterator[tuple[NodeCards, DeviceView]]:
+        """Yield each card and partition with its node, which may share its ids with another."""
+        for node in self.nodes.values():
+            own = self._by_node.get(node.name, ())
+            for view in device_views(Host(node.inventory), node.outside(), own):
+                yield node, replace(view, label=node.label(view.device))
+
+    def overview(self) -> Overview:
+        """Return it all. An id that several nodes have gets its node's name before it."""
+        counts = Counter(x.id for node in self.nodes.values() for x in node.inventory.walk())
+
+        def unique(node: str | None, device_id: str) -> str:
+            return f"{node}/{device_id}" if counts[device_id] > 1 else device_id
+
+        def device_on(node: str, device: Device) -> Device:
+            partitions = tuple(device_on(node, each) for each in device.partitions)
+            reason = device.health_reason and f"{device.health_reason} (on {node})"
+            return replace(
+                device, id=unique(node, device.id), partitions=partitions, health_reason=reason
+            )
+
+        def grant_on(node: str | None, x: Grant) -> Grant:
+            return replace(x, device_id=unique(node, x.device_id), card_id=unique(node, x.card_id))
+
+        views = [
+            replace(x, device=device_on(node.name, x.device), card=device_on(node.name, x.card))
+            for node, x in self.views()
+        ]
+        return Overview(
+            inventory=Inventory(
+                simulated=any(node.inventory.simulated for node in self.nodes.values()),
+                devices=tuple(view.device for view in views if view.device.id == view.card.id),
+            ),
+            devices=tuple(views),
+            workloads=tuple(
+                replace(x, grants=tuple(grant_on(x.node, grant) for grant in x.grants))
+                for x in self.statuses
+                if x.state != "queued"
+            ),
+            queue=tuple(self.queue()),
+            arrays=tuple(self.arrays),
+        )
+
+    def beside(self, own: Sequence[Status]) -> list[Status]:
+        """Return what `ps` lists: these of the caller's namespace, and all else with devices."""
+        running = (x for x in self.statuses if x.state != "queued" and not x.array)
+        # A local job may have a pod's name, and so may another node's.
+        found = {
+            (x.full_name, None if x.backend == KUBERNETES else x.node): x
+            for x in (*own, *running, *self.arrays, *self.queue())
+        }
+        return sorted(found.values(), key=lambda status: status.submitted_at)
+
+
+def _as_any_pod(pod: OwnPod, request: str) -> Status:
+    """Return the status of a pod that gpuyard did not make. Its namespace stands for its owner."""
+    note = Note(
+        version=annotations.VERSION,
+        name=pod.metadata.name,
+        owner=pod.metadata.namespace,
+        request=request,
+        containers={each.name: (each.name, role) for _, each, role in pod.members()},
+    )
+    return replace(status_of(pod, note, {}), command=None, annotations={})
