@@ -5,6 +5,7 @@ import os
 import signal
 import termios
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
@@ -21,6 +22,7 @@ from gpuyard.cli.top.drawing import Pen, apportion
 from gpuyard.cli.top.pages import Log
 from gpuyard.inputs.settings import load_settings
 from gpuyard.model.devices import VendorState
+from gpuyard.model.statuses import TaskCounts
 from gpuyard.node.context import NodeContext
 from gpuyard.system import procfs
 from tests.support import nvml
@@ -90,6 +92,60 @@ def test_no_size_overflows_and_no_host_loses_its_cursor():
                 if width >= 40 and height >= 12:
                     assert len(screen) <= height and max(map(cell_len, screen)) <= width
                     assert not board.chosen or any(x.startswith(">pretrain") for x in screen)
+
+
+def test_80x24_shows_arrays_kept_cards_idleness_and_times():
+    look, now = busy_host(), datetime.now(UTC)
+    train, *others, task = look.workloads
+    soon = now + timedelta(minutes=90, seconds=30)
+    tasks = TaskCounts(queued=150, running=1, succeeded=47, failed=2)
+    array = status("sweep", "chen", tasks=tasks, ends_at=soon, queue_position=2, starts_at=soon)
+    kept = {"starts_at": soon, "start_is_firm": True, "kept_devices": ("GPU-0", "GPU-7")}
+    idle = {"idle_since": now - timedelta(minutes=41), "ends_at": soon, "end_is_firm": True}
+    look = replace(
+        look,
+        workloads=(
+            replace(train, **idle),
+            replace(others[0], preemptible=True),
+            replace(task, name="sweep[49]", array="sweep"),
+        ),
+        arrays=(array,),
+        queue=(replace(look.queue[0], **kept), array),
+    )
+    board = board_of(look)
+    rows = [" ".join(line.lstrip(">").split()) for line in texts(board.draw(80, 23))]
+    for start, part in (
+        ("7 H100", "kept for finetune"),
+        ("pretrain-7b", "1h30m 41m"),
+        ("chat-server", "preemptible"),
+        ("sweep chen", "~1h30m 49/200 done, 2 failed, 1 running"),
+        ("1 finetune", "1h31m firm"),
+        ("2 sweep", "1h30m guess"),
+    ):
+        assert any(row.startswith(start) and part in row for row in rows), (part, rows)
+    assert sum("kept" in row for row in rows) == 1
+    # The array is in two lists, and the cursor stays in the one that it is in.
+    for _ in range(2):
+        board.next_listing()
+        before = board.chosen
+        board.take(look)
+        assert board.chosen == before
+    board.move(99)
+    board.take(look)
+    assert (board.chosen.status, board.chosen.device_ids) == (array, ())
+
+
+def test_a_lease_can_be_stopped(cli, yard, monkeypatch):
+    monkeypatch.setenv("GPUYARD_SIMULATE", "dgx-h100")
+    lease = yard.reserve(name="nb")
+
+    async def use():
+        async with opened(size=(120, 24)) as press:
+            await press(until=f"lease of pid {os.getpid()}")
+            await press("s", "y", until="Stopped nb.")
+
+    asyncio.run(use())
+    assert lease.released
 
 
 def test_partitions_fold_into_their_cards_only_when_they_must():
@@ -179,7 +235,7 @@ def test_what_is_not_the_callers_is_refused_with_the_reason():
         async with opened(Showing(Options())) as press:
             await press(until="3 running")
             await press("s", until="a belongs to ann. Only its owner")
-            await press("down", "l", until="a is a lease")
+            await press("down", "l", until="a has no record")
             await press("down", "r", until="Use kubectl")
             await press("down", "s", until="gpuyard did not start that program")
 

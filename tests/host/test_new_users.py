@@ -44,6 +44,8 @@ def test_a_waiter_on_a_full_host(cli, yard):
     ("words", "advice"),
     [
         ("cancel x", "Try: gpuyard stop"),
+        ("squeue -u ann", "Try: gpuyard ps"),
+        ("run --gres=gpu:2 true", "--gpus N"),
         ("devices --json", "--format json"),
         ("snapshot -o host.json", "snapshot --help"),
         ("completion", "Choose from: bash, zsh, fish"),

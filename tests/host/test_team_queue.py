@@ -45,7 +45,7 @@ def test_a_short_job_uses_the_cards_that_are_kept_for_a_large_one(member):
     alice, bob, carol = member(ALICE), member(BOB), member(CAROL)
     alice.hold("week", "--time-limit", "7d")
     queued = bob("run", "-d", "--name", "all", "--gpus", "8", "--", "true").stderr
-    assert "number 1 in the queue, and starts within 6d23h (firm)" in queued
+    assert "number 1 in the queue, and starts within 7d (firm)" in queued
     status = carol.json("get", "all")
     assert (status["start_is_firm"], len(status["kept_devices"])) == (True, 8)
     carol("run", "--no-wait", "--time-limit", "1m", "--", "true")

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from gpuyard import Gpus, TaskCounts
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.inputs.settings import load_settings
 from gpuyard.metrics import families, sources
@@ -21,6 +22,22 @@ from tests.support.cli import eventually, is_running
 from tests.support.metrics import Exporter, Scrape, get
 
 MIB, GIB = 1 << 20, 1 << 30
+
+
+def test_an_array_is_one_workload_however_many_tasks_it_has(cli, yard):
+    script = '[ "$GPUYARD_TASK" -lt 3 ] || exec sleep 600'
+    share = Gpus(memory="8Gi", devices=["0"])
+    job = yard.run(["sh", "-c", script], name="s", array="0-9%2", gpus=share)
+    yard.run(["true"], after=job)
+    counts = {"queued": 5, "running": 2, "succeeded": 3, "failed": 0, "stopped": 0}
+    eventually(lambda: job.status().tasks == TaskCounts(**counts))
+    found = Exporter(cli, "--hami-names=current").scrape()
+    assert found.by("state", "array_tasks", workload="s") == counts
+    assert [x.labels["workload"] for x in found.find("workload_info")] == ["s"]
+    assert found("workload_memory_limit_bytes") == [16 * GIB]
+    assert found("hami_vgpu_memory_limit_bytes") == [16 * GIB]
+    assert (found("device_workloads", index="0"), found("queue_length")) == ([2], [0])
+    assert "s[" not in found.text
 
 
 def test_who_was_promised_what_who_uses_it_and_who_waits(busy_host, exporter):

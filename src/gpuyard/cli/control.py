@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 import click
 
 from gpuyard.cli.common import SECONDS, Command, Options, place_options, say
-from gpuyard.cli.selection import act_on, chosen, label_option, names_argument, nothing_has
+from gpuyard.cli.selection import (
+    act_on,
+    chosen,
+    complete_users,
+    label_option,
+    names_argument,
+    nothing_has,
+)
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.yard.job import Job
 
@@ -13,7 +20,12 @@ _reason_option = click.option("--reason", metavar="TEXT", help="Why, for its own
 
 
 def _target_options(command: Command) -> Command:
-    user = click.option("--user", metavar="NAME", help="For root: the user whose work is meant.")
+    user = click.option(
+        "--user",
+        metavar="NAME",
+        shell_complete=complete_users,
+        help="For root: the user whose work is meant.",
+    )
     return names_argument(label_option(user(place_options(command))))
 
 
@@ -120,6 +132,7 @@ def rerun(options: Options, names: Sequence[str], failed: bool, labels: Sequence
             say(f"nothing of {job.name} has failed")
 
     # In order, since one may have to wait for another.
-    return max([_act(options, [name], (), None, act) for name in names], default=0) or (
-        _act(options, (), labels, None, act) if labels or not names else 0
-    )
+    exit_codes = [_act(options, [name], (), None, act) for name in names]
+    if labels or not names:
+        exit_codes.append(_act(options, (), labels, None, act))
+    return max(exit_codes)

@@ -4,16 +4,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from gpuyard.cli import phrases
 from gpuyard.cli.common import say
+from gpuyard.cli.times import format_guess
 from gpuyard.model.errors import GpuyardError, NotFound, WaitTimeout
 from gpuyard.model.statuses import Status, TaskCounts
-from gpuyard.model.units import format_rough_duration
+from gpuyard.model.workloads import KUBERNETES
 from gpuyard.yard.job import Job
 
 _REFRESH_SECONDS = 1
 # Without a terminal, as in a log, a line is written this often at most.
 _LINE_SECONDS = 30
 _MOST_LISTED = 10
+_BAR_WIDTH = 20
 
 
 def wait_for_array(job: Job, status: Status, timeout_seconds: float | None) -> int:
@@ -46,14 +49,10 @@ def wait_for_array(job: Job, status: Status, timeout_seconds: float | None) -> i
 
 def _time_left(status: Status, first: TaskCounts, waited_seconds: float) -> str:
     """Estimate it from the tasks that have ended meanwhile, or else take the queue's guess."""
-    counts = status.tasks or first
+    counts, seconds = status.tasks or first, phrases.array_seconds_left(status)
     if (ended := counts.ended - first.ended) >= max(counts.running, 1):
         seconds = waited_seconds / ended * (counts.total - counts.ended)
-    elif status.ends_at:
-        seconds = status.ends_at.timestamp() - time.time()
-    else:
-        return ""
-    return f"about {format_rough_duration(max(seconds, 1))} left"
+    return "" if seconds is None else f"about {format_guess(seconds)} left"
 
 
 @contextmanager
@@ -73,7 +72,11 @@ def _display(name: str) -> Iterator[Callable[[TaskCounts, str], None]]:
         return
     from rich.progress import BarColumn, Progress, TextColumn
 
-    columns = TextColumn(name, markup=False), BarColumn(20), TextColumn("{task.description}")
+    columns = (
+        TextColumn(name, markup=False),
+        BarColumn(_BAR_WIDTH),
+        TextColumn("{task.description}"),
+    )
     with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
         bar = progress.add_task("")
 
@@ -86,20 +89,27 @@ def _display(name: str) -> Iterator[Callable[[TaskCounts, str], None]]:
 
 
 def _summary(counts: TaskCounts, time_left: str) -> str:
-    return "; ".join(filter(None, [f"{counts.ended:,}/{counts.total:,}", str(counts), time_left]))
+    return "; ".join(filter(None, [phrases.progress(counts), time_left]))
+
+
+def first_failures(job: Job, status: Status) -> list[Status]:
+    """Return an array's first failed tasks. Only its owner can see those."""
+    if status.tasks and status.tasks.failed:
+        with suppress(GpuyardError):
+            return job.tasks(["failed"], limit=_MOST_LISTED)
+    return []
 
 
 def _say_outcome(job: Job, status: Status) -> None:
     counts = status.tasks or TaskCounts()
     is_explained = status.reason in ("", "error")
     say(f"{job.name}: {counts}" + ("" if is_explained else f" ({status.message})"))
-    if not counts.failed:
+    if not (failed := first_failures(job, status)):
         return
-    failed = []
-    with suppress(GpuyardError):
-        failed = job.tasks(["failed"], limit=_MOST_LISTED)
     for task in failed:
-        say(f"{task.full_name} failed: {task.message or f'exit status {task.exit_code}'}")
-    more = f"{counts.failed - len(failed):,} more failed. " * (counts.failed > len(failed))
-    example = f"`gpuyard logs '{failed[0].full_name}'` has its output, and " if failed else ""
-    say(f"{more}{example}`gpuyard rerun {job.name} --failed` runs them again")
+        say(f"{task.full_name} failed: {phrases.failure(task)}")
+    if (more := counts.failed - len(failed)) > 0:
+        say(f"{more:,} more failed; `gpuyard ps --tasks {job.name} --state failed` lists all")
+    say(f"for a task's output: gpuyard logs '{failed[0].full_name}'")
+    if status.backend != KUBERNETES:
+        say(f"to run what has not succeeded: gpuyard rerun {job.name} --failed")

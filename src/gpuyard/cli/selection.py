@@ -21,6 +21,12 @@ label_option = click.option(
 )
 
 
+def complete_users(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from pwd import getpwall
+
+    return sorted(each.pw_name for each in getpwall() if each.pw_name.startswith(start))
+
+
 def chosen(
     ctx: NodeContext,
     on: str | None,

@@ -4,14 +4,20 @@
 COMMANDS = {
     word: meant
     for meant, words in {
-        "ps": ("ls", "list", "status", "queue", "jobs"),
+        "ps": ("ls", "list", "status", "queue", "jobs", "squeue"),
+        "ps --all": ("sacct", "history"),
+        "ps --hours": ("sshare",),
+        "ps --tasks NAME": ("tasks",),
+        "run": ("srun",),
+        "run -- bash": ("salloc",),
         "run --detach": ("submit", "start", "create"),
-        "stop": ("kill", "cancel"),
+        "stop": ("kill", "cancel", "scancel"),
+        "rerun": ("requeue", "retry", "restart", "resubmit"),
         "rm": ("delete", "remove"),
         "rm --ended": ("prune", "clean"),
-        "get": ("describe", "show"),
+        "get": ("describe", "show", "sstat", "scontrol"),
         "logs --follow": ("attach", "tail"),
-        "devices": ("gpus", "info", "smi", "detect"),
+        "devices": ("gpus", "info", "smi", "detect", "sinfo"),
         "--help": ("help",),
         "--version": ("version",),
     }.items()
@@ -20,6 +26,16 @@ COMMANDS = {
 _OPTIONS = {
     ("run", "-f"): "A workload file goes to: gpuyard apply -f FILE",
     ("run", "--file"): "A workload file goes to: gpuyard apply -f FILE",
+    ("run", "--gres"): "Write: --gpus N",
+    ("run", "--time"): "Write: --time-limit 2h",
+    ("run", "--mem"): "For RAM, write: --memory 16Gi",
+    ("run", "--cpus-per-task"): "Write: --cpus N",
+    ("run", "--job-name"): "Write: --name NAME",
+    ("run", "--dependency"): "Write: --after NAME, or --after-any NAME",
+    ("run", "--pty"): "Leave it out: in the foreground, a job has your terminal.",
+    ("ps", "--me"): "Write: --mine",
+    ("ps", "-t"): "Write: --state queued",
+    ("ps", "--start"): "Leave it out: each waiter's expected start is always shown.",
     ("stop", "--all"): "Give names, or a --label that they were run with.",
     ("rm", "--all"): "--ended takes all that have ended.",
 }

@@ -1,175 +1,103 @@
-"""The tables of `ps` and `get`."""
+"""The tables of `ps`."""
 
-import re
-import shlex
+import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from gpuyard.cli import phrases
 from gpuyard.cli.hardware_tables import SIMULATED_NOTE
-from gpuyard.cli.tables import UNKNOWN, print_notes, print_table
+from gpuyard.cli.tables import UNKNOWN, print_fitted_table, print_notes, print_table
+from gpuyard.executors import LEASE
 from gpuyard.ledger.hours import Hours
 from gpuyard.model.requests import Grant
-from gpuyard.model.statuses import EVICTIONS, ContainerStatus, Status
-from gpuyard.model.units import format_bytes, format_duration, format_rough_duration
-from gpuyard.model.usage import GrantUsage
+from gpuyard.model.statuses import STOPPED, Status, TaskCounts
+from gpuyard.model.units import format_bytes, format_rough_duration
 
-_LONGEST_COMMAND = 40
-
-
-def _share(grant: Grant) -> str:
-    if grant.whole:
-        return "whole"
-    memory = format_bytes(grant.memory_bytes or 0)
-    compute = f", {grant.compute_percent}%{' strict' * grant.strict_compute}"
-    return memory + compute if grant.compute_percent else memory
-
-
-def _use(grant: Grant) -> str:
-    if grant.memory_used_bytes is None:
-        return UNKNOWN
-    memory, percent = format_bytes(grant.memory_used_bytes), grant.compute_used_percent
-    return memory if percent is None else f"{memory}, {percent:.0f}%"
-
-
-def _grant(grant: Grant) -> str:
-    facts = [
-        grant.device_id,
-        _share(grant),
-        grant.compute_units and f"compute units {grant.compute_units}",
-        grant.memory_used_bytes is not None and f"uses {_use(grant)}",
-        f"isolation: {grant.isolation}" + f" ({grant.isolation_note})" * bool(grant.isolation_note),
-    ]
-    return "; ".join(str(fact) for fact in facts if fact)
-
-
-def _usage(usage: GrantUsage) -> str:
-    peak_bytes, percent = usage.peak_memory_bytes, usage.mean_utilization_percent
-    facts = [
-        peak_bytes is not None and f"peak {format_bytes(peak_bytes)}",
-        percent is not None and f"mean utilisation {percent:.0f}%",
-        usage.refusals and f"allocations refused: {usage.refusals}",
-    ]
-    return "; ".join(str(fact) for fact in facts if fact)
+_HEADERS = "NAME", "OWNER", "STATE", "TIME", "LEFT", "GPUS", "USED", "SHARE", "ISOLATION", "DETAIL"
+# In the order in which a narrow terminal does without them.
+_OPTIONAL = "ISOLATION", "SHARE", "USED"
+# Enough for a waiter's place and start, or for an array's counts.
+_DETAIL_WIDTH = 36
 
 
 def _duration(status: Status) -> str:
     """Format the time spent running, or so far waiting."""
-    end = status.ended_at or datetime.now(UTC)
-    return format_rough_duration((end - (status.started_at or status.submitted_at)).total_seconds())
+    is_waiting = status.state == "queued" and not status.tasks
+    since = status.submitted_at if is_waiting else status.started_at or status.submitted_at
+    return format_rough_duration(((status.ended_at or datetime.now(UTC)) - since).total_seconds())
 
 
-def _first_sentence(message: str) -> str:
-    """Cut a message to its cause, which fits in a row. `get` shows the remedy too."""
-    return re.split(r"\. (?=[A-Z])", message)[0]
+def _uses(grants: Sequence[Grant]) -> str:
+    if len(uses := dict.fromkeys(map(phrases.use, grants))) <= 2:
+        return "/".join(uses)
+    return f"up to {format_bytes(max(grant.memory_used_bytes or 0 for grant in grants))}"
 
 
-def detail(status: Status) -> str:
-    if status.state == "queued" and status.backend == "kubernetes":
-        return f"for {status.request}" + f": {status.message}" * bool(status.message)
-    if status.state == "queued":
-        place = f"#{status.queue_position} " if status.queue_position else "(on hold) "
-        return f"{place}for {status.request}"
-    if status.state in ("starting", "running", "unhealthy") and status.message:
-        return _first_sentence(status.message)
-    if status.state == "failed" and (
-        status.reason in (*EVICTIONS, "shutdown") or not status.started_at
-    ):
-        return _first_sentence(status.message)
-    images = [each.image.rpartition("/")[2] for each in status.containers if each.role == "main"]
-    ports = [f"{port.host_port}->{port.container_port}" for port in status.ports]
-    command = " ".join([*images[:1], *ports, *map(shlex.quote, status.command or ())])
-    if len(command) > _LONGEST_COMMAND:
-        command = f"{command[: _LONGEST_COMMAND - 3]}..."
-    return f"exit {status.exit_code}: {command}" if status.exit_code else command
+def _of_array(status: Status, counts: TaskCounts) -> list[str]:
+    if status.ended:
+        is_plain = (
+            status.reason in ("", "error", "max_failures") or status.message == STOPPED.message
+        )
+        return [str(counts), "" if is_plain else phrases.first_sentence(status.message)]
+    if counts.running:
+        return [phrases.progress(counts), phrases.parking(status)]
+    return [phrases.progress(counts), phrases.place(status)]
+
+
+def _detail(status: Status) -> str:
+    marks = ["preemptible" * (status.preemptible and not status.ended)]
+    if status.idle_since:
+        marks.insert(0, f"idle {phrases.idle_time(status)}")
+    if status.tasks:
+        parts = [*_of_array(status, status.tasks), *marks]
+    elif status.state == "queued":
+        lease = "a lease of " * (status.backend == LEASE)
+        parts = [phrases.place(status), *marks, f"wants {lease}{status.request}"]
+    else:
+        parts = [*marks, phrases.activity(status)]
+    return "; ".join(filter(None, parts))
+
+
+def _row(status: Status) -> tuple[str, ...]:
+    grants = status.grants
+    return (
+        status.full_name,
+        status.owner,
+        status.state,
+        _duration(status),
+        phrases.time_left(status, format_rough_duration) or UNKNOWN,
+        phrases.devices(status),
+        _uses(grants) or UNKNOWN,
+        "/".join(dict.fromkeys(map(phrases.share, grants))) or UNKNOWN,
+        "/".join(dict.fromkeys(grant.isolation for grant in grants)) or UNKNOWN,
+        _detail(status),
+    )
+
+
+def _rank(status: Status) -> tuple[int, float]:
+    """Put what has ended first, then what runs, then the waiters in the order of their turns."""
+    if status.state != "queued":
+        return int(not status.ended), 0
+    return 2, status.queue_position or math.inf
+
+
+def _print_rows(statuses: Sequence[Status], notes: Sequence[str], *, simulated: bool) -> None:
+    print_fitted_table(_HEADERS, map(_row, statuses), _OPTIONAL, _DETAIL_WIDTH)
+    print_notes([*notes, *[SIMULATED_NOTE] * simulated])
 
 
 def print_statuses(statuses: Sequence[Status], hours: Sequence[Hours], *, simulated: bool) -> None:
-    ordered = sorted(
-        statuses, key=lambda s: (not s.ended, s.state == "queued", s.queue_position or 0)
-    )
-    print_table(
-        ("NAME", "OWNER", "STATE", "TIME", "GPUS", "USED", "SHARE", "ISOLATION", "DETAIL"),
-        (
-            (
-                status.full_name,
-                status.owner,
-                status.state,
-                _duration(status),
-                ",".join(dict.fromkeys(grant.device_label for grant in status.grants)) or UNKNOWN,
-                "/".join(dict.fromkeys(map(_use, status.grants))) or UNKNOWN,
-                "/".join(dict.fromkeys(map(_share, status.grants))) or UNKNOWN,
-                "/".join(dict.fromkeys(grant.isolation for grant in status.grants)) or UNKNOWN,
-                detail(status),
-            )
-            for status in ordered
-        ),
-    )
     totals = ", ".join(f"{each.owner} {each.gpu_hours:.2f}" for each in hours)
-    print_notes([f"GPU-hours: {totals}"] * bool(hours) + [SIMULATED_NOTE] * simulated)
+    notes = [f"GPU-hours: {totals}"] * bool(hours)
+    _print_rows(sorted(statuses, key=_rank), notes, simulated=simulated)
+
+
+def print_tasks(array: Status, tasks: Sequence[Status]) -> None:
+    note = f"{array.full_name}: {array.tasks}. A task is listed once it has begun."
+    _print_rows(tasks, [note], simulated=array.simulated)
 
 
 def print_hours(hours: Sequence[Hours], *, simulated: bool) -> None:
     rows = ((each.owner, f"{each.gpu_hours:.2f}", f"{each.gpus_now:.2f}") for each in hours)
     print_table(("OWNER", "GPU-HOURS", "GPUS-NOW"), rows)
     print_notes([SIMULATED_NOTE] * simulated)
-
-
-def _container(status: ContainerStatus) -> str:
-    facts = [
-        status.image,
-        status.role != "main" and status.role,
-        status.state,
-        status.state == "running" and not status.ready and "not ready",
-        status.exit_code is not None
-        and f"{'last ' * (status.state != 'exited')}exit {status.exit_code}",
-        status.oom_killed and "out of memory",
-        status.restarts and f"restarts: {status.restarts}",
-        status.message,
-    ]
-    return ", ".join(str(fact) for fact in facts if fact)
-
-
-def status_rows(status: Status) -> list[tuple[str, str]]:
-    def when(moment: datetime | None) -> str | None:
-        return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else None
-
-    labels = {grant.device_id: grant.device_label for grant in status.grants}
-    first, *further = re.split(r"; (?=devices? )", status.message)
-    rows = [
-        ("Name", status.full_name),
-        ("State", status.state),
-        ("Reason", status.reason),
-        ("Message", first),
-        *(("", reason) for reason in further),
-        ("Exit code", status.exit_code),
-        ("Attempt", status.attempt if status.attempt > 1 else None),
-        ("Queue position", status.queue_position),
-        ("Owner", status.owner),
-        ("Backend", status.backend),
-        ("Node", status.node),
-        ("Command", shlex.join(status.command or ())),
-        ("Pid", status.pid),
-        ("Request", status.request),
-        ("Priority", status.priority or None),
-        ("Time limit", status.time_limit_seconds and format_duration(status.time_limit_seconds)),
-        *((f"GPU {grant.device_label}", _grant(grant)) for grant in status.grants),
-        *(
-            (f"Use of GPU {labels[x.device_id]}", _usage(x))
-            for x in status.usage
-            if x.device_id in labels
-        ),
-        ("Advice", status.advice),
-        ("Ports", ", ".join(map(str, status.ports))),
-        *((f"Container {each.name}", _container(each)) for each in status.containers),
-        ("Labels", ", ".join(map("=".join, status.labels.items()))),
-        ("Annotations", ", ".join(map("=".join, status.annotations.items()))),
-        ("Submitted", when(status.submitted_at)),
-        ("Started", when(status.started_at)),
-        ("Ended", when(status.ended_at)),
-    ]
-    return [(key and f"{key}:", str(value)) for key, value in rows if value not in (None, "")]
-
-
-def print_status(status: Status) -> None:
-    print_table(None, status_rows(status))
-    print_notes([SIMULATED_NOTE] if status.simulated else [])

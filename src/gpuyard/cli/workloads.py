@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import get_args
 
 import click
 
@@ -9,15 +10,26 @@ from gpuyard.backends.host import garbage, job_store
 from gpuyard.backends.host.pruning import prune, remove_unrecorded
 from gpuyard.cli.common import (
     Options,
+    complete_names,
     format_option,
     name_argument,
     place_options,
     print_json,
     say,
 )
-from gpuyard.cli.selection import act_on, chosen, label_option, names_argument, nothing_has
+from gpuyard.cli.selection import (
+    act_on,
+    chosen,
+    complete_users,
+    label_option,
+    names_argument,
+    nothing_has,
+)
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.names import parse_selector
+from gpuyard.model.statuses import ENDED_STATES, State
+from gpuyard.node.context import NodeContext
+from gpuyard.yard.job import Job
 from gpuyard.yard.lookup import find_job, list_everywhere, select
 
 
@@ -28,6 +40,24 @@ from gpuyard.yard.lookup import find_job, list_everywhere, select
     "include_ended",
     is_flag=True,
     help="Add your ended workloads, and everyone's GPU-hours.",
+)
+@click.option("--mine", is_flag=True, help="Only your own.")
+@click.option(
+    "-u", "--user", metavar="NAME", shell_complete=complete_users, help="Only this user's."
+)
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice(get_args(State), case_sensitive=False),
+    help="Only those in this state. Repeats.",
+)
+@click.option(
+    "--tasks",
+    "array",
+    metavar="NAME",
+    shell_complete=complete_names,
+    help="List this array's tasks instead.",
 )
 @click.option("--hours", "only_hours", is_flag=True, help="List GPU-hours by user instead.")
 @click.option(
@@ -43,40 +73,79 @@ from gpuyard.yard.lookup import find_job, list_everywhere, select
 def ps(
     options: Options,
     include_ended: bool,
+    mine: bool,
+    user: str | None,
+    states: Sequence[State],
+    array: str | None,
     only_hours: bool,
     since: datetime | None,
     labels: Sequence[str],
     output_format: str,
 ) -> None:
-    """List everyone's running and queued workloads."""
-    is_narrowed = bool(labels or options.namespace or options.on)
+    """List everyone's running and queued workloads.
+
+    LEFT is what a time limit leaves, or after a ~ an array's estimate.
+    """
+    is_narrowed = bool(labels or states or array or options.namespace or options.on)
     if only_hours and is_narrowed:
-        remedy = "Leave out --label, --namespace, --on and --context."
+        remedy = "Leave out --label, --state, --tasks, --namespace, --on and --context."
         raise InvalidInput("--hours counts all the work of this host", remedy)
     if since and not only_hours:
         raise InvalidInput("--since is for GPU-hours", "Add --hours.")
+    if array is not None:
+        if labels or user is not None:
+            raise InvalidInput("--tasks is for one array of yours", "Leave out --label and --user.")
+        return _list_tasks(options.job(array), states, output_format)
     ctx = options.reconciled_context()
-    simulated = ctx.settings.simulate is not None
+    owner = _owner(ctx, options.on, mine, user) if mine or user is not None else None
     if only_hours:
-        hours = ctx.ledger.hours((since - datetime(1970, 1, 1)).days if since else 0)
-        if output_format == "json":
-            return print_json(hours)
-        from gpuyard.cli.workload_tables import print_hours
-
-        return print_hours(hours, simulated=simulated)
+        return _list_hours(ctx, since, owner, output_format)
     if include_ended:
         prune(ctx, at_once=True)
         garbage.collect(ctx)
-    found = list_everywhere(
-        ctx, options.on, options.namespace, include_ended=include_ended, warn=say
-    )
+    with_ended = include_ended or any(state in ENDED_STATES for state in states)
+    found = list_everywhere(ctx, options.on, options.namespace, include_ended=with_ended, warn=say)
     found = select(found, options.namespace, parse_selector(labels))
+    if owner or states:
+        from gpuyard.yard.filters import narrowed
+
+        found = narrowed(found, owner, states)
     if output_format == "json":
         return print_json(found)
     from gpuyard.cli.workload_tables import print_statuses
 
-    hours = ctx.ledger.hours() if include_ended and not is_narrowed else []
-    return print_statuses(found, hours, simulated=simulated)
+    hours = ctx.ledger.hours() if include_ended and not (is_narrowed or owner) else []
+    return print_statuses(found, hours, simulated=ctx.settings.simulate is not None)
+
+
+def _owner(ctx: NodeContext, on: str | None, mine: bool, user: str | None) -> str | None:
+    from gpuyard.yard.filters import owner_named
+
+    try:
+        return owner_named(ctx, on, mine=mine, user=user)
+    except InvalidField as error:
+        raise InvalidInput(f"--user: {error.problem}", error.remedy) from None
+
+
+def _list_hours(
+    ctx: NodeContext, since: datetime | None, owner: str | None, output_format: str
+) -> None:
+    hours = ctx.ledger.hours((since - datetime(1970, 1, 1)).days if since else 0)
+    hours = [each for each in hours if owner in (None, each.owner)]
+    if output_format == "json":
+        return print_json(hours)
+    from gpuyard.cli.workload_tables import print_hours
+
+    return print_hours(hours, simulated=ctx.settings.simulate is not None)
+
+
+def _list_tasks(job: Job, states: Sequence[State], output_format: str) -> None:
+    tasks = job.tasks(states)
+    if output_format == "json":
+        return print_json(tasks)
+    from gpuyard.cli.workload_tables import print_tasks
+
+    return print_tasks(job.status(), tasks)
 
 
 @click.command()
@@ -86,13 +155,14 @@ def ps(
 @click.pass_obj
 def get(options: Options, name: str, output_format: str) -> None:
     """Show one workload, and why it waits if it does."""
-    status = find_job(options.node_context(), name, options.on).status()
+    job = find_job(options.node_context(), name, options.on)
+    status = job.status()
     if output_format == "json":
-        print_json(status)
-    else:
-        from gpuyard.cli.workload_tables import print_status
+        return print_json(status)
+    from gpuyard.cli.progress import first_failures
+    from gpuyard.cli.workload_details import print_status
 
-        print_status(status)
+    return print_status(status, first_failures(job, status))
 
 
 @click.command()

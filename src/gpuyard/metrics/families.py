@@ -76,6 +76,10 @@ WORKLOAD_COMPUTE = Family(
     "gpuyard_workload_compute_used_ratio", "What a container uses of a device's compute.", _GRANT
 )
 
+ARRAY_TASKS = Family(
+    "gpuyard_array_tasks", "The tasks of an array that has not ended.", (*_WORKLOAD, "state")
+)
+
 QUEUE_LENGTH = Family("gpuyard_queue_length", "Workloads or pods that wait for devices.", _NODE)
 QUEUE_BY_OWNER = Family("gpuyard_queue_workloads", "Those of each owner.", ("node", "owner"))
 LONGEST_WAIT = Family(

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from gpuyard.metrics.arrays import folded_workloads
 from gpuyard.metrics.page import Family, Page
 from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.requests import Grant, at_peak
@@ -83,8 +84,9 @@ def add_host(names: Names, node: str, inventory: Inventory | None, seen: "Overvi
         return
     sharers: Counter[str] = Counter()
     cores: Counter[str] = Counter()
-    for status in seen.workloads:
+    for status in folded_workloads(seen):
         _add_containers(names, node, status)
+    for status in seen.workloads:
         for grant in at_peak(status.grants):
             sharers[grant.card_id] += 1
             cores[grant.card_id] += _cores(grant)

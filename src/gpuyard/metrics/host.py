@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from msgspec.structs import asdict
+
 from gpuyard import __version__
 from gpuyard.backends.host.overview import Overview, Split, overview
 from gpuyard.hardware.detection import read_host
 from gpuyard.ledger import timings
 from gpuyard.metrics import families, hami
+from gpuyard.metrics.arrays import folded_workloads
 from gpuyard.metrics.page import Page, ratio
 from gpuyard.metrics.queue import add_timings, add_waiting
 from gpuyard.metrics.sources import Source
@@ -56,8 +59,9 @@ class HostMetrics:
             _add_readings(page, node, inventory, cordoned)
         if seen:
             _add_bookings(page, node, seen)
-            for status in seen.workloads:
+            for status in folded_workloads(seen):
                 _add_workload(page, node, status)
+            _add_tasks(page, node, seen.arrays)
             _add_queue(page, node, seen.queue)
         if recorded := timings.read(ctx.folder):
             add_timings(page, node, recorded)
@@ -143,7 +147,17 @@ def _add_workload(page: Page, node: str, status: Status) -> None:
         page.add(families.WORKLOAD_COMPUTE, ratio(grant.compute_used_percent), *labels)
 
 
-def _add_queue(page: Page, node: str, queue: Sequence[Status]) -> None:
+def _add_tasks(page: Page, node: str, arrays: Sequence[Status]) -> None:
+    for array in arrays:
+        for state, count in asdict(array.tasks).items() if array.tasks else ():
+            page.add(
+                families.ARRAY_TASKS, count, node, array.namespace, array.name, array.owner, state
+            )
+
+
+def _add_queue(page: Page, node: str, waiters: Sequence[Status]) -> None:
+    """Add those that wait for devices. An array that runs is counted as a workload instead."""
+    queue = [x for x in waiters if x.state == "queued" and x.reason not in ("held", "dependency")]
     for owner, count in Counter(status.owner for status in queue).items():
         page.add(families.QUEUE_BY_OWNER, count, node, owner)
     add_waiting(page, node, [status.submitted_at.timestamp() for status in queue])

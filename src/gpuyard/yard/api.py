@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
+from typing import get_args
 
 from gpuyard.backends.host import leases
 from gpuyard.backends.host.reconcile import reconcile
@@ -19,10 +20,10 @@ from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, quote
 from gpuyard.model.parts import Mount
 from gpuyard.model.requests import Gpus
-from gpuyard.model.statuses import Status
+from gpuyard.model.statuses import ENDED_STATES, State, Status
 from gpuyard.model.workloads import PRIORITY_LIMIT, Workload
 from gpuyard.node.context import NodeContext
-from gpuyard.yard import lookup, submit
+from gpuyard.yard import filters, lookup, submit
 from gpuyard.yard.job import Job
 from gpuyard.yard.lease import Lease, lease_for
 
@@ -244,11 +245,22 @@ class Yard:
         namespace: str | None = None,
         labels: Mapping[str, str | None] | None = None,
         on: str | None = None,
+        mine: bool = False,
+        user: str | None = None,
+        state: State | Sequence[State] = (),
     ) -> list[Status]:
-        """List everyone's queued and running workloads, and with `all` your own ended ones."""
+        """List everyone's queued and running workloads, and with `all` your own ended ones.
+
+        Asking for a `state` such as "failed" adds those too.
+        """
+        states = [state] if isinstance(state, str) else state or ()
+        for each in checks.as_tuple(states, "state"):
+            checks.check_choice(each, "state", get_args(State))
+        owner = filters.owner_named(self._ctx, on, mine=mine, user=user)
         reconcile(self._ctx)
-        found = lookup.list_everywhere(self._ctx, on, namespace, include_ended=all, warn=_warn)
-        return lookup.select(found, namespace, labels or {})
+        ended = all or any(each in ENDED_STATES for each in states)
+        found = lookup.list_everywhere(self._ctx, on, namespace, include_ended=ended, warn=_warn)
+        return filters.narrowed(lookup.select(found, namespace, labels or {}), owner, states)
 
     def remove(
         self, *, labels: Mapping[str, str | None], force: bool = False, on: str | None = None

@@ -17,7 +17,7 @@ from gpuyard.cli.top.children import Children
 from gpuyard.cli.top.drawing import Cell, Line, Pen
 from gpuyard.cli.top.pages import HELP, Log, Page, two_columns
 from gpuyard.cli.top.terminal import Canvas, LenientDriver
-from gpuyard.cli.workload_tables import status_rows
+from gpuyard.cli.workload_details import status_rows
 from gpuyard.model.statuses import Status
 from gpuyard.system.procfs import user_name
 
@@ -184,7 +184,7 @@ class Top(App[None], inherit_bindings=False):
     def _show_details(self, status: Status) -> None:
         def lines(width: int) -> list[Line]:
             look = self._board.look
-            for each in (*look.workloads, *look.queue) if look else ():
+            for each in (*look.workloads, *look.arrays, *look.queue) if look else ():
                 if (each.owner, each.full_name) == (status.owner, status.full_name):
                     return two_columns(self._pen, status_rows(each), width)
             return self._pen.wrap("It has ended.", width)
@@ -216,6 +216,9 @@ class Top(App[None], inherit_bindings=False):
         self._question = Question(f"Stop {status.full_name}? [y/N]", answered, is_one_key=True)
 
     def _ask_for_size(self, status: Status) -> None:
+        if status.tasks:
+            self._notice = f"{status.full_name} is an array. Choose one of its tasks.", "bad"
+            return
         if status.state == "queued":
             self._notice = f"{status.full_name} has not started, so it cannot be resized.", "bad"
             return
@@ -265,4 +268,4 @@ def _why_not(status: Status) -> str:
         return f"{status.full_name} is a pod of this node's cluster. Use kubectl for that."
     if status.owner != user_name(os.geteuid()):
         return f"{status.full_name} belongs to {status.owner}. Only its owner can do that."
-    return f"{status.full_name} is a lease. It ends when the program that took it releases it."
+    return f"{status.full_name} has no record in your folder. See: gpuyard doctor"

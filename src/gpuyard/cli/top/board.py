@@ -30,7 +30,7 @@ class Board:
 
     def take(self, look: Overview) -> None:
         self.look = look
-        self._cards.take(look.devices)
+        self._cards.take(look.devices, look.queue)
         self.narrow(self.wanted)
 
     def narrow(self, wanted: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from gpuyard.backends.host.overview import DeviceView
 from gpuyard.cli.top.drawing import UNKNOWN, Cell, Column, Line, Pen, Table, Tone, short_size
 from gpuyard.model.devices import Inventory
+from gpuyard.model.statuses import Status
 
 _HISTORY_LOOKS = 60
 _NARROWEST_CARD = 38
@@ -18,8 +19,14 @@ class Cards:
         self._pen = pen
         self.views: Sequence[DeviceView] = ()
         self._history: dict[str, deque[str]] = {}
+        # By device id, the name of the waiter that it is kept for.
+        self._kept: dict[str, str] = {}
 
-    def take(self, views: Sequence[DeviceView]) -> None:
+    def take(self, views: Sequence[DeviceView], queue: Sequence[Status]) -> None:
+        self._kept = {key: status.full_name for status in queue for key in status.kept_devices}
+        for card in (view.device for view in views if view.device.partitions):
+            if all(part.id in self._kept for part in card.partitions):
+                self._kept[card.id] = self._kept[card.partitions[0].id]
         self.views, before, self._history = views, self._history, {}
         for device in (view.device for view in views):
             marks = self._history[device.id] = before.get(device.id, deque(maxlen=_HISTORY_LOOKS))
@@ -85,13 +92,17 @@ class Cards:
             figures("USED", 3, lambda x: short_size(x.memory.used_bytes), "used"),
             figures("UNUSED", 8, lambda x: short_size(x.memory.unused_bytes), "unused"),
             figures("OUTSIDE", 8, lambda x: short_size(x.memory.outside_bytes), "outside"),
-            figures("FREE", 2, lambda x: short_size(x.memory.free_bytes)),
+            figures("FREE", 2, self._free),
             figures("TOTAL", 7, lambda x: short_size(x.memory.total_bytes)),
             Column("HISTORY", draw=history, rank=1, least=7, most=_HISTORY_LOOKS),
             figures("UTIL", 1, lambda x: _number(x.device.reading.utilization_percent, "%")),
             figures("TEMP", 5, lambda x: _number(x.device.reading.temperature_celsius, "C")),
             figures("POWER", 6, lambda x: _number(x.device.reading.power_watts, "W")),
         ]
+
+    def _free(self, view: DeviceView) -> str:
+        free = short_size(view.memory.free_bytes)
+        return "kept" if view.device.id in self._kept and free != "0" else free
 
     def _bar(self, view: DeviceView, width: int) -> Line:
         device, memory = view.device, view.memory
@@ -102,7 +113,11 @@ class Cards:
         if not memory.total_bytes:
             return [self._pen.span("size unknown", "faint", width)]
         sizes = memory.used_bytes, memory.unused_bytes, memory.outside_bytes, memory.free_bytes
-        return self._pen.bar([size or 0 for size in sizes], width)
+        bar = self._pen.bar([size or 0 for size in sizes], width)
+        waiter, free = self._kept.get(device.id), bar[-1].text
+        if waiter and free[0] == self._pen.fills[-1] and len(free) > len("kept"):
+            bar[-1] = self._pen.span(f"kept for {waiter}", "unused", len(free))
+        return bar
 
 
 def legend(pen: Pen, *, is_short: bool) -> Line:

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from gpuyard.backends import PLACES
 from gpuyard.backends.host.overview import Overview
 from gpuyard.cli.common import Options
 from gpuyard.model.statuses import Status
@@ -92,7 +93,8 @@ async def _error_of(child: "subprocess.Popen[bytes]") -> str:
 
 
 def _naming(status: Status) -> list[str]:
-    return [f"--on={status.backend}", f"--namespace={status.namespace}", "--", status.name]
+    place = status.backend if status.backend in PLACES else "local"  # As for a lease.
+    return [f"--on={place}", f"--namespace={status.namespace}", "--", status.name]
 
 
 def _decode(line: bytes) -> Overview | str:

@@ -1,16 +1,15 @@
-"""The three lists under the cards: workloads, outside programs and the queue."""
+"""The lists under the cards: workloads, arrays, outside programs and the queue."""
 
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 
 from msgspec import Struct
 
 from gpuyard.backends.host.overview import Overview
-from gpuyard.cli.top.drawing import UNKNOWN, Cell, Column, Line, Pen, Table, short_size
-from gpuyard.cli.workload_tables import detail
+from gpuyard.cli import phrases
+from gpuyard.cli.times import format_bound, format_guess, format_minutes, seconds_until
+from gpuyard.cli.top.drawing import UNKNOWN, Cell, Column, Line, Pen, Table, Tone, short_size
 from gpuyard.model.requests import at_peak
-from gpuyard.model.statuses import Status
-from gpuyard.model.units import format_ranges
+from gpuyard.model.statuses import Status, TaskCounts
 
 
 class Item(Struct, frozen=True):
@@ -65,6 +64,7 @@ def listings(pen: Pen, look: Overview, wanted: str) -> list[Listing]:
 
     found = (
         _workloads(pen, matching(look.workloads)),
+        _arrays(pen, matching(look.arrays), look.workloads),
         _outside(pen, look, wanted),
         _queue(pen, matching(look.queue)),
     )
@@ -93,6 +93,18 @@ def _plain(texts: Iterable[str]) -> list[Cell]:
     return [(text, "plain") for text in texts]
 
 
+def _if_any(header: str, texts: Iterable[str], rank: int, tone: Tone = "plain") -> list[Column]:
+    """Return a column of figures, or none if no row has one."""
+    cells: list[Cell] = [(text, tone) for text in texts]
+    return [Column(header, cells, right=True, rank=rank)] if any(x for x, _ in cells) else []
+
+
+def _state(status: Status) -> Cell:
+    if status.state == "running" and status.preemptible:
+        return "preemptible", "plain"
+    return status.state, "bad" if status.state == "unhealthy" else "plain"
+
+
 def _workloads(pen: Pen, statuses: Sequence[Status]) -> Listing:
     uses = list(map(_use, statuses))
 
@@ -105,29 +117,52 @@ def _workloads(pen: Pen, statuses: Sequence[Status]) -> Listing:
         return pen.bar([used_bytes, limit_bytes - used_bytes, 0, 0], width)
 
     isolations = ("/".join(dict.fromkeys(g.isolation for g in x.grants)) for x in statuses)
-    states: list[Cell] = [(x.state, "bad" if x.state == "unhealthy" else "plain") for x in statuses]
-    is_all_running = all(status.state == "running" for status in statuses)
-    compute = list(map(_compute, statuses))
-    details: list[Cell] = [(detail(status), "faint") for status in statuses]
+    states = list(map(_state, statuses))
+    is_all_running = all(state == "running" for state, _ in states)
+    details: list[Cell] = [(phrases.activity(status), "faint") for status in statuses]
     columns = [
         Column("WORKLOAD", _plain(x.full_name for x in statuses), least=14),
         Column("OWNER", _plain(x.owner for x in statuses), least=7, rank=1),
         *([] if is_all_running else [Column("STATE", states, rank=2)]),
-        Column("GPUS", _plain(map(_devices, statuses)), least=6, rank=1),
+        Column("GPUS", _plain(map(phrases.devices, statuses)), least=6, rank=1),
         Column(" USED", _plain(short_size(used) for used, _ in uses), right=True),
         Column("LIMIT", _plain(short_size(limit) for _, limit in uses), right=True),
-        Column("", draw=gauge, least=5, most=10, rank=4),
-        *([Column("COMPUTE", _plain(compute), right=True, rank=5)] if any(compute) else []),
+        Column("", draw=gauge, least=5, most=10, rank=5),
+        *_if_any("COMPUTE", map(_compute, statuses), 6),
         Column(
             "ISOLATION",
             [(x or UNKNOWN, "unused" if "none" in x else "plain") for x in isolations],
             least=9,
-            rank=2,
+            rank=3,
         ),
-        Column("TIME", _plain(map(_age, statuses)), right=True, rank=3),
-        *([Column("DETAIL", details, least=12, rank=6)] if any(x for x, _ in details) else []),
+        Column("TIME", _plain(map(_age, statuses)), right=True, rank=4),
+        *_if_any("LEFT", (phrases.time_left(x, format_minutes) for x in statuses), 2),
+        *_if_any("IDLE", map(phrases.idle_time, statuses), 2, "unused"),
+        *([Column("DETAIL", details, least=12, rank=7)] if any(x for x, _ in details) else []),
     ]
     return Listing(pen, _items(statuses), columns)
+
+
+def _arrays(pen: Pen, statuses: Sequence[Status], running: Sequence[Status]) -> Listing:
+    counts = [status.tasks or TaskCounts() for status in statuses]
+
+    def bar(at: int, width: int) -> Line:
+        tasks = counts[at]
+        return pen.bar([tasks.ended, tasks.running, 0, tasks.queued], width)
+
+    def item(array: Status) -> Item:
+        key = array.owner, array.namespace, array.name
+        tasks = _items([x for x in running if (x.owner, x.namespace, x.array) == key])
+        return Item(key, tuple(each for task in tasks for each in task.device_ids), array)
+
+    columns = [
+        Column("ARRAY", _plain(x.full_name for x in statuses), least=14),
+        Column("OWNER", _plain(x.owner for x in statuses), least=7, rank=1),
+        Column("", draw=bar, least=5, most=20, rank=3),
+        *_if_any("LEFT", (phrases.time_left(x, format_minutes) for x in statuses), 2),
+        Column("TASKS", _plain(map(phrases.progress, counts)), least=36),
+    ]
+    return Listing(pen, list(map(item, statuses)), columns)
 
 
 def _outside(pen: Pen, look: Overview, wanted: str) -> Listing:
@@ -147,7 +182,7 @@ def _outside(pen: Pen, look: Overview, wanted: str) -> Listing:
 
 
 def _queue(pen: Pen, statuses: Sequence[Status]) -> Listing:
-    reasons = [status.message or "its turn has come" for status in statuses]
+    reasons = list(map(_why, statuses))
     # A sweep's equal requests have one reason.
     notes = ["as above" if x == y else x for x, y in zip(reasons, ["", *reasons], strict=False)]
     names = (f"{x.queue_position or UNKNOWN} {x.full_name}" for x in statuses)
@@ -155,8 +190,9 @@ def _queue(pen: Pen, statuses: Sequence[Status]) -> Listing:
         Column("QUEUE", _plain(names), least=14),
         Column("OWNER", _plain(x.owner for x in statuses), least=7, rank=1),
         Column("WAIT", _plain(map(_age, statuses)), right=True, rank=2),
+        Column("STARTS", _plain(map(_start, statuses)), right=True, rank=1),
         Column("WANTS", _plain(x.request for x in statuses), least=18, rank=3),
-        Column("WHY", [(reason, "faint") for reason in reasons], least=28),
+        Column("WHY", [(reason, "faint") for reason in reasons], least=24),
     ]
     return Listing(pen, _items(statuses), columns, notes)
 
@@ -175,17 +211,26 @@ def _compute(status: Status) -> str:
     return ""
 
 
-def _devices(status: Status) -> str:
-    labels = dict.fromkeys(grant.device_label for grant in status.grants)
-    if all(label.isdecimal() for label in labels):
-        return format_ranges(map(int, labels)) or UNKNOWN
-    return ",".join(labels)
-
-
 def _age(status: Status) -> str:
-    """Format a workload's age in minutes, so that its row is not sent again at every look."""
-    seconds = (datetime.now(UTC) - (status.started_at or status.submitted_at)).total_seconds()
-    hours, minutes = divmod(max(int(seconds), 0) // 60, 60)
-    if hours >= 24:
-        return f"{hours // 24}d{hours % 24:02}h"
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes or '<1'}m"
+    is_waiting = status.state == "queued" and not status.tasks
+    since = status.submitted_at if is_waiting else status.started_at or status.submitted_at
+    return format_minutes(-seconds_until(since))
+
+
+def _start(status: Status) -> str:
+    if status.reason == "held":
+        return "held"
+    if not status.starts_at:
+        return UNKNOWN
+    seconds = seconds_until(status.starts_at)
+    return (
+        f"{format_bound(seconds)} firm"
+        if status.start_is_firm
+        else f"{format_guess(seconds)} guess"
+    )
+
+
+def _why(status: Status) -> str:
+    mark = "preempted" if status.reason == "preempted" else "preemptible" * status.preemptible
+    why = phrases.parking(status) or status.message or "its turn has come"
+    return f"{mark}; {why}" if mark else why

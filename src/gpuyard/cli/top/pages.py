@@ -26,8 +26,12 @@ HELP = (
     ("unused", "reserved for them and not in use; nobody else is given it"),
     ("outside", "held by programs that gpuyard did not start"),
     ("free", "what is left for new work"),
+    ("kept", "kept for a waiter; work that ends before it starts may use it"),
     ("history", "utilisation, one mark for each look, the newest on the right"),
     ("compute", "the part of a card's time that it uses, and its share"),
+    ("left", "what its time limit leaves; after a ~, an array's estimate"),
+    ("idle", "for how long none of its GPUs has computed"),
+    ("starts", "firm if it follows from time limits alone, and else a guess"),
     ("-", "unknown"),
 )
 
