@@ -57,6 +57,7 @@ bench: $(VENV)/.test $(VENV)-peer/.installed
 	$(BIN)/python -m benchmarks.vendors
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.waiting
+	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.metrics
 
 # GPUYARD_TEST_DATA names a folder with the trace in openb/.

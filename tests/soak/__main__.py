@@ -15,9 +15,10 @@ from functools import partial
 from pathlib import Path
 
 import gpuyard
+from gpuyard.executors.log_files import KEPT_ATTEMPTS
 from gpuyard.ledger.folder import DRAFT_PREFIX
 from gpuyard.system.libc import adopt_orphans
-from tests.soak import growth
+from tests.soak import batches, growth
 from tests.soak.clients import CARD_BYTES, output_path
 from tests.soak.faults import KEEPER, SUPERVISOR, VICTIMS, Faults, family, living, send
 from tests.soak.journal import Journal
@@ -78,7 +79,7 @@ def _log_in(cli, options, boot):
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
             )
-            for role in (*(f"lane{at}" for at in range(options.lanes)), "platform")
+            for role in (*(f"lane{at}" for at in range(options.lanes)), "sweeper", "platform")
         ]
 
 
@@ -111,8 +112,8 @@ def _strike(cli, options, faults, dice):
     began = upset_at = time.monotonic()
     answers_at_reboot = 0
     while (elapsed := time.monotonic() - began) < options.seconds:
-        answers = (cli.folder / "journal").read_text().count("answer lane")
-        if answers >= options.workloads and not faults.not_yet_caused():
+        answers = (text := (cli.folder / "journal").read_text()).count("answer lane")
+        if answers >= options.workloads and not faults.not_yet_caused() and "warned" in text:
             break
         progress = max(answers / options.workloads, elapsed / options.seconds)
         if options.rounds and progress > _GAUGED_FROM and not gauges:
@@ -150,10 +151,14 @@ def _leftovers(cli, submitters, faults):
 
 
 def _output_of(yard, folder, job):
-    if not job.kind.endswith("detached"):
+    if job.kind != batches.KIND and not job.kind.endswith("detached"):
         return output_path(folder, job.name).read_text()
     try:
-        return b"".join(yard.job(job.name).logs()).decode()
+        name, _, attempt = job.name.partition("#")
+        previous = yard.get(name).attempt - int(attempt) if attempt else 0
+        if previous >= KEPT_ATTEMPTS:
+            return None
+        return b"".join(yard.job(name).logs(previous=previous)).decode()
     except gpuyard.GpuyardError as error:
         return f"no log: {error.cause}"
 
@@ -172,7 +177,8 @@ def _litter(cli, engine):
         os.utime(draft, (0, 0))
     cli("run", "true")
     cli("rm", "--ended")
-    kinds = "ledger/holders", "ledger/neighbours/*", "users/*/active", "users/*/shares"
+    own = "active", "started", "news", "hooks", "shares"
+    kinds = "ledger/holders", "ledger/neighbours/*", *(f"users/*/{x}" for x in own)
     for kind in (*kinds, "users/*/workloads"):
         for path in home.glob(f"simulated/*/{kind}/*"):
             if not path.name.startswith(("supervisor-", "keeper-")):
@@ -197,7 +203,10 @@ def soak(folder, options, undo):
     os.environ |= cli.env
     with gpuyard.Yard() as yard:
         wrong += journal.lost_output(partial(_output_of, yard, folder), excuses)
+        wrong += batches.losses(journal, statuses, lambda name: yard.job(name).tasks(), excuses)
     wrong += _tracebacks(cli)
+    wrong += ["this never happened: a preemption"] * (not journal.preemptions)
+    faults.counts.update({"preemption": journal.preemptions, "hook run": len(journal.hooks)})
 
     print(f"{len(journal.ran)} of {len(journal.jobs)} ran in {time.monotonic() - began:.0f} s")
     for counts in (Counter(job.kind for job in journal.ran), faults.counts, excuses):

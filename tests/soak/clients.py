@@ -21,6 +21,7 @@ import gpuyard.executors.process.detached
 import gpuyard.executors.process.job_control
 from gpuyard.model.units import GIB, MIB
 from gpuyard.system.libc import set_process_name
+from tests.soak import batches
 from tests.soak.faults import CLIENT
 from tests.soak.journal import TRAPS, note, script
 from tests.support.engines import IMAGE
@@ -105,11 +106,26 @@ def _platform(yard, journal, name, dice):
     return 0
 
 
+def _sweeper(yard, journal, name, dice):
+    def submit(job, *flags):
+        note(journal, "asked", job, "local-detached", 1, CARD_BYTES, 0, 0)
+        command = "sh", "-c", script("local-detached", dice.choice(TRAPS)), journal, job, "x", "0"
+        words = "run", "-d", "--name", job, *flags, "--", *command
+        answer = subprocess.run([sys.executable, "-m", "gpuyard", *words], check=False).returncode
+        note(journal, "answer", job, answer)
+
+    batches.sweep(yard, journal, name, CARD_BYTES, submit)
+    time.sleep(dice.uniform(0, 2))  # The other lanes have the cards meanwhile.
+
+
 def main(folder, seed, role, container_share):
     journal, dice, yard = f"{folder}/journal", random.Random(f"{seed}{role}"), gpuyard.Yard()
     number = 0
     while not os.path.exists(f"{folder}/enough"):
         name = f"{role}-{(number := number + 1)}"
+        if role.startswith("sweeper"):
+            _sweeper(yard, journal, name, dice)
+            continue
         if role.startswith("platform"):
             answer = _platform(yard, journal, name, dice)
         else:

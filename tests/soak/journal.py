@@ -5,8 +5,9 @@ What it proves does not rest on gpuyard's ledger or records.
 
 import math
 import os
+import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 # $0 is the journal. A job lives from its first line there to its last, however it ends.
 # It prints each line before it notes it, so the journal says what its output must hold.
@@ -19,7 +20,7 @@ echo end {redirection}; echo "end $1" >> "$0"; exit $3
 # At SIGTERM a job dies, or exits with 0 like one that saves its work, or goes on.
 TRAPS = "", "trap 'exit 0' TERM", "trap '' TERM"
 # Between a job's last sign of life and the fault that is blamed for what it lost.
-_MOST_LINES_APART = 100
+MOST_LINES_APART = 100
 _DROPPED = "of output were dropped here"
 
 
@@ -27,7 +28,7 @@ def script(kind, trap):
     # Opening its own stream anew must not truncate the log.
     redirection = "> /dev/stderr" if kind == "local-detached" else ""
     return _SCRIPT.format(
-        at_start=trap if kind.startswith("local") else "", redirection=redirection
+        at_start="" if kind.startswith(("container", "lease")) else trap, redirection=redirection
     )
 
 
@@ -40,7 +41,7 @@ def note(path, *words):
 @dataclass
 class Job:
     name: str
-    # "local" or "container", then "-detached" or "-foreground"; or "lease".
+    # "local" or "container", then "-detached" or "-foreground"; "lease"; or a task's "attempt".
     kind: str
     count: int
     memory_bytes: int
@@ -83,13 +84,24 @@ class Shutdown:
 class Journal:
     def __init__(self, text):
         self.jobs, self.shutdowns = {}, []
+        # Each batch as the job that its attempts take after, and the states that its hook was told.
+        self.batches, self.hooks, self.preemptions = {}, defaultdict(list), 0
         # By card, "engine" or "disk": the lines at which it failed and was back.
         self.outages, lost_at = defaultdict(list), {}
         for at, line in enumerate(text.splitlines()):
             event, name, *rest = line.split()
+            if "#" in name and name not in self.jobs:
+                self.jobs[name] = replace(
+                    self.batches[name.partition("[")[0]], name=name, starts=[]
+                )
             job = self.jobs.get(name)
-            if event == "asked":
-                self.jobs[name] = Job(name, rest[0], *map(int, rest[1:]), asked_at=at)
+            if event in ("asked", "batch"):
+                asked = Job(name, rest[0], *map(int, rest[1:]), asked_at=at)
+                (self.jobs if event == "asked" else self.batches)[name] = asked
+            elif event == "hook":
+                self.hooks[name] += rest
+            elif event == "warned":
+                self.preemptions += 1
             elif event == "answer":
                 job.answer = int(rest[0])
             elif event == "lost":
@@ -179,16 +191,21 @@ class Journal:
     def _has_met_outage(self, job, name):
         began_at = job.starts[0] if job.starts else job.asked_at
         failures = (at for at, back_at in self.outages[name] if back_at > began_at)
-        return any(not job.starts or at - job.seen_at < _MOST_LINES_APART for at in failures)
+        return any(not job.starts or at - job.seen_at < MOST_LINES_APART for at in failures)
 
     def lost_output(self, read_output, excuses):
-        """Yield each job whose output is not what it printed. `read_output` takes a job."""
+        """Yield each job whose output is not what it printed.
+
+        `read_output` takes a job, and gives None for an attempt too old for its log to be kept.
+        """
         for job in self.ran:
             is_container = job.kind.startswith("container")
             if is_container and not (job.is_accepted and job.finished):
                 continue
-            output = read_output(job)
+            if (output := read_output(job)) is None:
+                continue
             # One that was cut short may have printed a line more than it noted.
+            output = re.sub(r"gpuyard: preempted.*\n", "", output)
             if output == job.printed or (not job.finished and output.startswith(job.printed)):
                 continue
             if _DROPPED in output and self._has_met_outage(job, "disk"):

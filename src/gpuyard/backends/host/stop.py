@@ -101,8 +101,8 @@ def tell_keeper(
     """Ask the job's keeper to stop it. A file says so, since the job may have no keeper yet."""
     if leave(files, request, abandons=abandons):
         ctx.ledger.lifelines.wake(record.entry.id)
-        # A local job in the foreground has a keeper of its own, which waits for signals.
-        if record.client and (steward := record.entry.holder.steward):
+        # A local job may have a keeper of its own, which waits for signals. A lease's is its owner.
+        if record.entry.holder.main and (steward := record.entry.holder.steward):
             steward.send(STOP_SIGNAL)
             steward.send(signal.SIGCONT)
 

@@ -104,7 +104,7 @@ class EngineExecutor(Executor):
     def save_log(self, folder: JobFolder, attempt: int) -> None:
         from gpuyard.executors.engine import logs
 
-        logs.save(folder, attempt)
+        logs.copy_out(folder, attempt)
 
     def exec(self, job: JobView, command: "Command") -> "Completed":
         from gpuyard.executors.engine import exec

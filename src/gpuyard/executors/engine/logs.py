@@ -38,7 +38,7 @@ def _has_containers(job: JobView, seen: Observation) -> bool:
     return job.folder.has(LEFTOVERS) and any(x.state != "waiting" for x in seen.containers or ())
 
 
-def save(folder: JobFolder, attempt: int) -> None:
+def copy_out(folder: JobFolder, attempt: int) -> None:
     if group := load_group(folder):
         reader = LogReader(group.api, group.main, tail=None, since=None, timestamps=False)
         log_files.drop_oldest(folder, attempt + 1)
