@@ -116,7 +116,7 @@ class Rules(_Terms, frozen=True, kw_only=True):
             return _ANYTHING
         names = (user_name(uid), str(uid)) if self.users else ()
         minute = int(time.monotonic() // 60)
-        return self.of_member(names, _groups_of(uid, minute) if self.groups else ())
+        return self.of_member(names, groups_of(uid, minute) if self.groups else ())
 
     def of_member(self, names: Sequence[str], groups: Iterable[str]) -> Allowance:
         """Return the allowance of a user who goes by these names and is in these groups.
@@ -139,7 +139,7 @@ _ANYTHING = Allowance()
 
 
 @lru_cache(256)
-def _groups_of(uid: int, minute: int) -> tuple[str, ...]:
+def groups_of(uid: int, minute: int) -> tuple[str, ...]:
     """Return the gids and names of a user's groups. The answer may come over a network."""
     import grp
     import pwd

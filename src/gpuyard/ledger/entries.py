@@ -58,6 +58,8 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     holder: Holder
     # After a start that failed, it stands aside until then.
     retries_at: EpochSeconds = 0
+    # When a hold, a dependency or an earlier attempt last ended. Its wait counts from then.
+    eligible_at: EpochSeconds = 0
     grants: tuple[Grant, ...] | None = None
     granted_at: EpochSeconds | None = None
     # Keeps a workload's devices while it is replaced, whenever no other entry has its name.

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 
@@ -19,6 +19,7 @@ from gpuyard.ledger.schema import line_of
 from gpuyard.ledger.standings import Standing
 from gpuyard.ledger.store import LINE_DEPTH, Table, open_table
 from gpuyard.model.errors import StateError
+from gpuyard.model.usage import GrantUsage
 from gpuyard.system.failures import state_errors
 
 _BACKUP = ".json"
@@ -119,6 +120,9 @@ class Transaction(View):
         if (old := self._stored.get(entry.id)) and old.grants:
             # Its end will count the new size from the start, so the difference is settled now.
             self._table.add_hours(hours.rows_of(old, old.gpus - entry.gpus, time.time()))
+            self._table.history.add_resize(old, entry.gpus, time.time())
+        elif (old := self.entries.get(entry.id)) and old.is_parked and not entry.is_parked:
+            entry = replace(entry, eligible_at=time.time())
         self._table.put(entry)
         self._stored[entry.id] = entry
         self.entries[entry.id], self.verdicts[entry.id] = entry, Verdict("held")
@@ -138,6 +142,12 @@ class Transaction(View):
         self._table.add_hours(hours.rows_of(booking, booking.gpus, ended_at))
         self.standings[uid] = self.standings.get(uid, Standing()).after(booking, ended_at)
         self._table.put_standing(uid, self.standings[uid])
+        self._table.history.add(booking, ended_at)
+
+    def note_usage(self, entry_id: str, usage: Sequence[GrantUsage]) -> None:
+        """Add what a booking has used to the history, once it has ended."""
+        if usage:
+            self._table.history.add_usage(entry_id, usage)
 
     def check_claims(self) -> None:
         """Raise `ClaimClash` if another ledger has claimed one of our devices since `claimed`.
@@ -290,7 +300,12 @@ class Ledger:
             return bool(View(stored, self.lifelines, self.claims).bookings())
         return True
 
-    def release(self, entry_id: str, meanwhile: Callable[[], None] = lambda: None) -> View | None:
+    def release(
+        self,
+        entry_id: str,
+        meanwhile: Callable[[], None] = lambda: None,
+        usage: Sequence[GrantUsage] = (),
+    ) -> View | None:
         """Delete an entry if it is there.
 
         `meanwhile` is called before anyone else can book the room.
@@ -301,6 +316,7 @@ class Ledger:
         try:
             with self.transaction() as transaction:
                 transaction.delete(entry_id)
+                transaction.note_usage(entry_id, usage)
                 is_due = False
                 meanwhile()
         except StateError:

@@ -60,6 +60,8 @@ def _to_version_2(connection: sqlite3.Connection) -> None:
         "CREATE TABLE IF NOT EXISTS hours (uid INTEGER, day INTEGER, gpu_seconds REAL,"
         " PRIMARY KEY (uid, day)) WITHOUT ROWID",
         "CREATE TABLE standings (uid INTEGER PRIMARY KEY, standing TEXT NOT NULL)",
+        "CREATE TABLE history (number INTEGER PRIMARY KEY, entry_id TEXT, ended_at REAL,"
+        " ended TEXT NOT NULL)",
     ):
         connection.execute(statement)
     entries = (msgspec.json.decode(data, type=Entry) for (data,) in stored)

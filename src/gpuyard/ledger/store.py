@@ -10,6 +10,7 @@ import msgspec
 
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.folder import StateFolder
+from gpuyard.ledger.history import History
 from gpuyard.ledger.hours import Row
 from gpuyard.ledger.schema import (
     ALWAYS_READ,
@@ -36,7 +37,7 @@ _ENTRIES = msgspec.json.Decoder(list[Entry])
 
 class Table:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+        self._connection, self.history = connection, History(connection)
 
     def _entries(self, condition: str, *values: object) -> list[Entry]:
         rows = self._connection.execute(f"{_SELECT} {condition}", values)

@@ -24,6 +24,9 @@ from gpuyard.system import session
 if TYPE_CHECKING:
     from gpuyard.executors.interface import Executor
 
+# The uid of a context that owns nothing, and so sees only what every member may.
+ANY_MEMBER = -(1 << 32)
+
 
 class NodeContext:
     def __init__(self, settings: Settings, *, may_fork: bool = False) -> None:

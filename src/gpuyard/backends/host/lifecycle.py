@@ -7,7 +7,7 @@ An array stays `queued` until it ends. Each of its tasks is a job.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec.structs import asdict, replace
@@ -31,6 +31,7 @@ from gpuyard.model.statuses import (
     State,
 )
 from gpuyard.model.text import valid_unicode
+from gpuyard.model.usage import GrantUsage
 from gpuyard.node import partitions, shares
 from gpuyard.node.context import NodeContext
 from gpuyard.system.failures import state_errors
@@ -254,7 +255,7 @@ def finish(job: LockedJob, end: Observation) -> None:
 
     job.record = ended
     claims.withdraw(job.lifeline.claim_fds)
-    job.ctx.ledger.release(ended.entry.id, record_end)
+    job.ctx.ledger.release(ended.entry.id, record_end, ended.usage)
     if ended.detached:  # Only now, so that no waiter waits for the disk.
         job.files.sync_record()
     _clear_up(job)
@@ -354,6 +355,7 @@ def _queued(ctx: NodeContext, again: repeats.Repeat) -> Record:
         holder=Holder(
             lifeline=record.supervisor or ctx.helper_lifeline("supervisor"), durable=True
         ),
+        eligible_at=time.time() + again.pause_seconds,
         grants=None,
         granted_at=None,
         weight=None,
@@ -372,7 +374,7 @@ def _queued(ctx: NodeContext, again: repeats.Repeat) -> Record:
 
 def _requeue(job: LockedJob, again: repeats.Repeat) -> None:
     """Give up the booking, and wait again."""
-    queued = _queued(job.ctx, again)
+    queued, usage = _queued(job.ctx, again), job.record.usage
     shares.discard(job.ctx, queued.entry.id)
     try:
         job.files.save(queued)
@@ -383,15 +385,16 @@ def _requeue(job: LockedJob, again: repeats.Repeat) -> None:
     job.record = queued
     claims.withdraw(job.lifeline.claim_fds)
     with suppress(StateError):
-        enqueue(job)
+        enqueue(job, usage)
     _clear_up(job)
     job.ctx.ledger.lifelines.wake(queued.entry.holder.lifeline)
 
 
-def enqueue(job: LockedJob) -> None:
+def enqueue(job: LockedJob, last_usage: Sequence[GrantUsage] = ()) -> None:
     """Make the ledger agree with a record that says that the job is queued."""
     with job.ctx.ledger.transaction() as ledger:
         ledger.delete(job.record.entry.id)
+        ledger.note_usage(job.record.entry.id, last_usage)
         # Read in here, so that no `hold` comes between.
         ledger.put(job.files.with_changes(job.record).entry)
 

@@ -199,6 +199,7 @@ def booked(record: Record, booking: Entry) -> Record:
     entry = replace(
         record.entry,
         holder=booking.holder,
+        eligible_at=booking.eligible_at,
         grants=booking.grants,
         granted_at=booking.granted_at,
         weight=booking.weight,

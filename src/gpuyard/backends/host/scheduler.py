@@ -260,6 +260,7 @@ def _booked(job: Entry, admission: Admission, state: QueueState) -> Entry:
     return replace(
         job,
         turn=admission.entry.turn,
+        eligible_at=max(job.eligible_at, admission.entry.eligible_at),
         grants=grants,
         granted_at=time.time(),
         weight=state.host.weigh(grants),

@@ -22,7 +22,7 @@ from gpuyard.model.errors import NotFound, StateError, suggest
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import Status
 from gpuyard.model.usage import advice_for
-from gpuyard.node.context import NodeContext
+from gpuyard.node.context import ANY_MEMBER, NodeContext
 from gpuyard.node.owners import Owners
 from gpuyard.node.usage import observe
 from gpuyard.placement.host import Host
@@ -48,7 +48,7 @@ def statuses_and_view(
 ) -> tuple[list[Status], View]:
     """Return the statuses and the ledger that they show. Tasks are listed beside their arrays."""
     own = []
-    for name in job_store.names(ctx, active=not include_ended):
+    for name in () if ctx.uid == ANY_MEMBER else job_store.names(ctx, active=not include_ended):
         with suppress(StateError):  # `get` on it says what is wrong.
             own.append(JobFiles(ctx, name).load())
     view = ctx.ledger.read(whole=True)

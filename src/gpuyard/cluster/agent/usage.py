@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from gpuyard.clients.kube.objects import Pod
 from gpuyard.cluster.agent.events import Events
 from gpuyard.ledger.entries import Entry
 from gpuyard.model.devices import Inventory
+from gpuyard.model.errors import StateError
 from gpuyard.model.names import split
 from gpuyard.model.requests import Grant
 from gpuyard.model.usage import GrantUsage, has_news
@@ -72,6 +74,9 @@ class UsageReports:
                     booking.usage = usage_history.with_counters(
                         booking.usage, self._ctx, booking.entry
                     )
+                    if booking.usage:
+                        with suppress(StateError), self._ctx.ledger.transaction() as ledger:
+                            ledger.note_usage(entry_id, booking.usage)
 
     def report(self, pods: Mapping[str, Pod]) -> None:
         """Have the figures that are due written. `pods` are all of the node's, by local UID."""
