@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gpuyard.yard.job import Job
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+_FOR_UNENDED = ("stop", "hold", "release", "update", "resize", "exec")
 SECONDS = click.FloatRange(0, 1e9)
 
 
@@ -165,7 +166,7 @@ def complete_names(context: click.Context, parameter: click.Parameter, start: st
 
     with suppress(GpuyardError):
         ctx = _options_so_far(context).node_context()
-        names = job_store.names(ctx, active=context.info_name == "stop")
+        names = job_store.names(ctx, active=context.info_name in _FOR_UNENDED)
         return sorted(name for name in names if name.startswith(start))
     return []
 

@@ -43,13 +43,14 @@ class View:
         self.dead = [entry for entry in stored if not self._admit(entry)]
 
     def _admit(self, entry: Entry) -> bool:
-        verdict = judge(entry, self.is_held(entry.holder.lifeline))
+        is_held = self.is_held(entry.holder.lifeline)
+        if not (is_held or entry.waiting) and self._lifelines.is_given_up(entry.id):
+            return False
+        verdict = judge(entry, is_held)
         # A placeholder never takes its turn, so it never answers.
         is_expected = entry.waiting and not entry.is_placeholder
         if is_expected and verdict.state == "held" and self._is_stuck(entry.holder.lifeline):
             verdict = Verdict("away")
-        if verdict.state in ("alive", "unknown") and self._lifelines.is_given_up(entry.id):
-            return False
         if verdict.state != "dead":
             self.entries[entry.id], self.verdicts[entry.id] = entry, verdict
         return verdict.state != "dead"
@@ -174,8 +175,8 @@ class Transaction(View):
                     _remove(f"{folder}/{name}")
         # Lifelines are made inside transactions, so none is half made.
         in_use = {entry.holder.lifeline for entry in self.entries.values()}
-        # Until its entry's removal is committed.
-        in_use |= {entry.id + GIVEN_UP for entry in self.dead}
+        # Until its entry's removal is committed. One may have been given up since it was judged.
+        in_use |= {entry.id + GIVEN_UP for entry in (*self.dead, *self.bookings())}
         for name in filter(self._is_litter, set(names) - in_use):
             _remove(f"{folder}/{name}")
 

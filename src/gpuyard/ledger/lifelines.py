@@ -82,10 +82,12 @@ class Lifelines:
             return fd is not None
         return None
 
-    def give_up(self, name: str) -> None:
+    def give_up(self, name: str) -> bool:
         """Say that its holder, who lives on, is done. A new name needs no room on the disk."""
         with suppress(OSError):
             os.rename(f"{self.path}/{name}", f"{self.path}/{name}{GIVEN_UP}")
+            return True
+        return False
 
     def is_given_up(self, name: str) -> bool:
         return os.path.lexists(f"{self.path}/{name}{GIVEN_UP}")

@@ -160,6 +160,8 @@ class Status(Struct, frozen=True, kw_only=True):
     # Of an array, and of one of its tasks: the array's name.
     tasks: TaskCounts | None = None
     array: str | None = None
+    # Of a task that came from a line: that text.
+    task: str | None = None
     # What is booked of the host for it, or for each task, and how far that is enforced.
     cpus: float | None = None
     memory_bytes: int | None = None

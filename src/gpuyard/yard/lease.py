@@ -12,7 +12,7 @@ from gpuyard.backends.host import leases
 from gpuyard.backends.host.backend import HostBackend
 from gpuyard.backends.host.scheduler import Booking
 from gpuyard.model.errors import InvalidField
-from gpuyard.model.requests import Gpus, Grant
+from gpuyard.model.requests import Gpus
 from gpuyard.model.statuses import Status
 from gpuyard.node import shares
 from gpuyard.node.context import NodeContext
@@ -24,17 +24,13 @@ _named: dict[tuple[str, str], "Lease"] = {}
 _named_lock = threading.Lock()
 
 
-def _noted(grants: tuple[Grant, ...]) -> tuple[Grant, ...]:
-    return shares.with_isolation(grants, "main", "a lease holds only programs that get its env")
-
-
 class Lease:
     """Lasts until `release`, or until this process and those given its `env` have ended."""
 
     def __init__(self, ctx: NodeContext, booking: Booking, gpus: Gpus) -> None:
         entry = booking.entry
         self.name = entry.name
-        self.grants = _noted(entry.grants or ())
+        self.grants = entry.grants or ()
         form = ctx.settings.device_variables
         edits = edits_for(self.grants, gpus, booking.inventory, ctx.vendors, form)
         share = shares.plan_share(
@@ -69,7 +65,8 @@ class Lease:
         """Change its share of each device, as `Job.resize` does."""
         from gpuyard.backends.host.resize import resize
 
-        self.grants = _noted(resize(self._ctx, self._booking.entry, memory, compute, None))
+        resized = resize(self._ctx, self._booking.entry, memory, compute, None)
+        self.grants = shares.with_obstacles(resized, leases.OBSTACLES)
 
     def release(self) -> None:
         """Give the devices back. Safe to repeat, and a forked child leaves its parent's alone."""

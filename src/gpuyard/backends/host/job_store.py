@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -53,6 +54,11 @@ def name_of(leaf: str) -> str:
     return leaf.replace("@", "/")
 
 
+@lru_cache(256)
+def _checked(name: str) -> str:
+    return qualify(name, DEFAULT_NAMESPACE)
+
+
 def _listed(ctx: NodeContext, index: str) -> list[str]:
     with state_errors(ctx.user_folder.shown_path):
         leaves = os.listdir(f"{ctx.user_folder.path}/{index}")
@@ -86,7 +92,7 @@ def garbage(ctx: NodeContext) -> list[str]:
 
 class JobFiles(JobFolder):
     def __init__(self, ctx: NodeContext, name: str) -> None:
-        name, self._ctx = qualify(name, DEFAULT_NAMESPACE), ctx
+        name, self._ctx = _checked(name), ctx
         self._user_folder, leaf, task = ctx.user_folder, leaf_of(name), split_task(name)
         place = f"{leaf_of(task[0])}/{_TASKS}/{task[1]}" if task else leaf
         paths = self._user_folder.path, self._user_folder.shown_path

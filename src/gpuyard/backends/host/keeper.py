@@ -147,9 +147,11 @@ class Keeper:
                 with suppress(StateError):
                     self._spec = self._job.files.load_spec()
             with suppress(StateError):
-                if self._job.record.entry.id not in self._job.ctx.ledger.read().entries:
-                    if not self._task.is_running():
-                        return False
+                own = self._job.record.entry
+                stored = self._job.ctx.ledger.read().entries.get(own.id)
+                if not stored and not self._task.is_running():
+                    return False
+                if not stored or stored.holder.main != own.holder.main:
                     lifecycle.rebook(self._job)
             self._is_booked = True
         return True

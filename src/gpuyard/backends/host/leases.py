@@ -23,6 +23,7 @@ from gpuyard.model.statuses import STOPPED
 from gpuyard.node import partitions, shares
 from gpuyard.node.context import NodeContext
 
+OBSTACLES = {"main": "a lease holds only programs that get its env"}
 _END_SECONDS, _END_CHECK_SECONDS = 5, 0.002
 
 
@@ -94,7 +95,7 @@ def _take(
     start = Launch(
         folder=job.files,
         held_fds=job.lifeline.fds,
-        commit=lambda handle, obstacles: lifecycle.commit(job, handle, obstacles),
+        commit=lambda handle, _: lifecycle.commit(job, handle, OBSTACLES),
     )
     lifecycle.publish(job, lease.begin(device_ids, start))
     return Booking(job.record.entry, job.lifeline, inventory)

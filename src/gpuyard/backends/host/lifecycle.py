@@ -54,6 +54,8 @@ class LockedJob:
     ) -> None:
         self.ctx, self.files, self.record = ctx, files, record
         self.lifeline = lifeline or Lifeline(-1)
+        # Its starter watches it for a moment, and tells the ledger more only if it outlasts that.
+        self.is_brief = False
 
     def let_go(self) -> None:
         self.files.unlock()
@@ -107,8 +109,8 @@ def create_task(ctx: NodeContext, files: JobFiles, record: Record, old: Record |
         files.clear()
         record = replace(record, attempt=old.attempt + old.has_run, is_repeat=old.has_run)
     files.mark_active()
-    # Its start syncs it. Until then a power cut only makes it pending again.
-    files.save(record, sync=False)
+    if old:  # Without any record, a crash before its start only makes a task pending again.
+        files.save(record, sync=False)
     return LockedJob(ctx, files, record)
 
 
@@ -131,7 +133,7 @@ def commit(job: LockedJob, handle: Handle, obstacles: Mapping[str, str]) -> None
         with job.ctx.ledger.transaction() as ledger:
             ledger.put(entry)
         job.ctx.ledger.keep_backup(entry)
-    else:
+    elif not job.is_brief:
         job.ctx.ledger.update_holder(entry, with_grants=True)
     started = replace(
         _moved(_on_this_boot(record), Observation("starting")),
@@ -154,11 +156,21 @@ def publish(job: LockedJob, seen: Observation, record: Record | None = None) -> 
     latest = _moved(record or job.record, seen)
     if latest.has_rebooted:
         latest = _on_this_boot(latest)
-    if latest != job.record:
+    if job.is_brief:
+        job.record = latest
+    elif latest != job.record:
         with suppress(StateError):
             # What a power cut loses of this, the next keeper finds out again.
             job.files.save(latest, sync=job.record.state != "starting")
             job.record = latest
+
+
+def outlast(job: LockedJob) -> None:
+    """Store what was left out for a job that might have ended at once."""
+    job.is_brief = False
+    job.ctx.ledger.update_holder(job.record.entry, with_grants=True)
+    with suppress(StateError):
+        job.files.save(job.record, sync=False)
 
 
 def begin_ending(job: LockedJob, end: Observation) -> None:
@@ -199,7 +211,7 @@ def hold(job: LockedJob) -> None:
 
 
 def rebook(job: LockedJob, handle: Handle | None = None) -> None:
-    """Put a running job's booking into a ledger that has lost it, or give it a new handle."""
+    """Put a running job's booking into a ledger that lacks it, or give it a new handle."""
     if handle:
         holder = Holder(lifeline=job.record.entry.id, **asdict(handle))
         job.record = replace(job.record, entry=replace(job.record.entry, holder=holder))
@@ -255,11 +267,15 @@ def finish(job: LockedJob, end: Observation) -> None:
 
     job.record = ended
     claims.withdraw(job.lifeline.claim_fds)
-    job.ctx.ledger.release(ended.entry.id, record_end, ended.usage)
+    # The supervisor's next pass deletes such an entry, which spares a sweep a transaction a task.
+    if job.is_brief and job.ctx.ledger.lifelines.give_up(ended.entry.id):
+        record_end()
+    else:
+        job.ctx.ledger.release(ended.entry.id, record_end, ended.usage)
     if ended.detached:  # Only now, so that no waiter waits for the disk.
         job.files.sync_record()
     _clear_up(job)
-    return daemon.see_to_ends(job.ctx, is_task=bool(ended.task))
+    return daemon.see_to_ends(job.ctx, is_task=bool(ended.task) and not job.is_brief)
 
 
 def _as_booked(job: LockedJob) -> Entry:
@@ -392,6 +408,8 @@ def _requeue(job: LockedJob, again: repeats.Repeat) -> None:
 
 def enqueue(job: LockedJob, last_usage: Sequence[GrantUsage] = ()) -> None:
     """Make the ledger agree with a record that says that the job is queued."""
+    if not job.files.has_record():
+        job.files.save(job.record)
     with job.ctx.ledger.transaction() as ledger:
         ledger.delete(job.record.entry.id)
         ledger.note_usage(job.record.entry.id, last_usage)

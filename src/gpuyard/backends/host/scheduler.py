@@ -100,7 +100,11 @@ class Preview(NamedTuple):
         from gpuyard.queueing.forecast import forecast
 
         expected = forecast(self.state, self.plan, behind).get(entry.id, Expectation())
-        return Queued(self.plan.refused.get(entry.id), expected)
+        return Queued(self.refusal_of(entry), expected)
+
+    def refusal_of(self, entry: Entry) -> Refusal | None:
+        """Return why an entry must wait. An array does not, if any of its tasks can start."""
+        return self.plan.refused.get(entry.id) if self.grants_of(entry) is None else None
 
 
 def host_capacity() -> Capacity:
@@ -194,13 +198,13 @@ def _schedule_pass(
                 waits = [time.time() - each.entry.arrived_at for each in bookings]
                 timings.record(ctx.folder, time.monotonic() - began_at, waits)
             if arriving and not bookings:
-                before_waiting(ledger, plan.refused.get(arriving.id))
+                before_waiting(ledger, decided.refusal_of(arriving))
                 if not arriving.holder.durable:
                     _check_parents_leave_room(state.host, ledger, arriving)
                 behind = ledger.unread()
                 ledger.put(arriving)
         undo.pop_all()
-    for booking in bookings:
+    for booking in bookings if own else ():  # A supervisor's get theirs with their handles.
         ctx.ledger.keep_backup(booking.entry)
     for victim in (entry for entry in plan.changed if entry.turn.gives_way_to):
         ctx.ledger.lifelines.wake(victim.id)

@@ -21,6 +21,7 @@ from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import NotFound, StateError, suggest
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import Status
+from gpuyard.model.text import valid_unicode
 from gpuyard.model.usage import advice_for
 from gpuyard.node.context import ANY_MEMBER, NodeContext
 from gpuyard.node.owners import Owners
@@ -257,6 +258,11 @@ def _add_record(ctx: NodeContext, fields: dict[str, Any], record: Record) -> Non
         "annotations": record.annotations,
         "enforcement": _enforcement(record),
     }
+    if record.task and record.has_texts:
+        from gpuyard.backends.host.arrays import task_of
+
+        with suppress(StateError):
+            fields["task"] = (task := task_of(ctx, record)) and valid_unicode(task.text)
     if record.usage:
         advice = advice_for(fields["grants"], record.usage, succeeded=record.state == "succeeded")
         fields |= {"usage": record.usage, "advice": advice}

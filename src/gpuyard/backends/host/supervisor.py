@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.reconcile import hear_news, settle_all
 from gpuyard.backends.host.scheduler import Booking, Watch, release_orphans, schedule_pass, sleep
+from gpuyard.executors.interface import JobSpec
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.ledger import View
 from gpuyard.ledger.lifelines import Lifeline
@@ -187,17 +189,29 @@ def _start_from_files(job: LockedJob, booking: Booking) -> None:
     if files.is_task and files.origin.stop_request() is not None:
         return lifecycle.finish(job, STOPPED)
     try:
-        spec = files.load_spec()
+        array_id = job.record.entry.array_id
+        spec = (
+            _spec_of_array(job.ctx, files.origin.name, array_id) if array_id else files.load_spec()
+        )
     except StateError as error:
         if isinstance(error, Hindered):
             lifecycle.postpone(job, error.cause)
         else:
             lifecycle.finish(job, Observation("failed", error.cause, 125, reason="cannot_start"))
         raise
+    grants = job.record.entry.grants or ()
+    job.is_brief = not job.record.containers and not any(grant.place for grant in grants)
     launch.start_detached(job, spec, booking.inventory, was_queued=True)
-    if job.record.containers or not _has_ended_at_once(job):
-        launch.hand_over(job)
-    return None
+    if job.is_brief:
+        if _has_ended_at_once(job):
+            return None
+        lifecycle.outlast(job)
+    return launch.hand_over(job)
+
+
+@lru_cache(16)
+def _spec_of_array(ctx: NodeContext, name: str, array_id: str) -> JobSpec:
+    return JobFiles(ctx, name).load_spec()
 
 
 def _has_ended_at_once(job: LockedJob) -> bool:
