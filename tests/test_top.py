@@ -135,6 +135,12 @@ def test_80x24_shows_arrays_kept_cards_idleness_and_times():
     assert (board.chosen.status, board.chosen.device_ids) == (array, ())
 
 
+def test_a_long_name_keeps_its_end():
+    task = status("a-very-long-name-of-a-sweep[17]", "ann", namespace="research")
+    screen = "".join(texts(board_of(replace(busy_host(), workloads=(task,))).draw(60, 23)))
+    assert ">rese" in screen and "sweep[17] " in screen and "very-long" not in screen
+
+
 def test_a_lease_can_be_stopped(cli, yard, monkeypatch):
     monkeypatch.setenv("GPUYARD_SIMULATE", "dgx-h100")
     lease = yard.reserve(name="nb")
@@ -236,7 +242,7 @@ def test_what_is_not_the_callers_is_refused_with_the_reason():
             await press(until="3 running")
             await press("s", until="a belongs to ann. Only its owner")
             await press("down", "l", until="a has no record")
-            await press("down", "r", until="Use kubectl")
+            await press("down", "r", until="only kubectl reaches")
             await press("down", "s", until="gpuyard did not start that program")
 
     asyncio.run(use())

@@ -99,6 +99,11 @@ def test_a_waiter_its_kept_cards_and_the_time_left_of_what_it_waits_for(cli, yar
     assert "waits for week" in rows["eval"]
     assert "held by its owner: until Monday" in rows["paused"]
 
+    table = cli("devices").stdout
+    assert [" kept " in rows_of(table)[str(at)] for at in range(8)].count(True) == 6
+    assert "GPUs 0-7 are kept for big (" in table and "starts within 7d (firm)" in table
+    assert {card["kept_for"]["name"] for card in cli.json("devices")["devices"]} == {"big"}
+
     assert rows_of(cli("get", "big").stdout)["Starts:"] == "within 7d (firm)"
     week = rows_of(cli("get", "week").stdout)
     assert (week["Folder:"], week["CPUs:"], week["RAM:"]) == (str(cli.folder), "0.5", "64 MiB")

@@ -5,10 +5,11 @@ import json
 from gpuyard.cluster.overview import overview
 from gpuyard.inputs.settings import load_settings
 from gpuyard.node.context import NodeContext
-from tests.support.cli import eventually
+from tests.support.cli import GPUYARD, eventually
 from tests.support.engines import IMAGE
 from tests.support.kube import HOSTS
 from tests.support.pods import STAY, pod
+from tests.support.terminal import Terminal
 
 ON = "--on", "kubernetes"
 RUN = "run", *ON, "--image", IMAGE, "--gpus", "0"
@@ -95,8 +96,18 @@ def test_an_array_from_a_file_is_seen_beside_every_other_holder_and_stopped(cli,
         look = overview(NodeContext(load_settings(None, home=str(tmp_path / "state"))))
         table = cli("devices", *ON).stdout
         cards = cli.json("devices", *ON)["devices"]
+        listed = {each["name"]: each["state"] for each in cli.json("ps", *ON)}
+        terminal = Terminal(cli.env)
+        terminal.type(f"{GPUYARD} top --on kubernetes\n", "2 queued")
+        terminal.hang_up()
+        once = cli("top", "--once", *ON).stdout
     finally:
         local("rm", "-f", "on-node")
+    assert listed == dict.fromkeys(("sweep", "theirs", "on-node"), "running") | {
+        "too-big": "queued"
+    }
+    assert once.startswith("lab: 4 running, 2 queued")
+    assert "node2:1" in once
     assert [(x["node"], x["id"]) for x in cards] == [
         (n, x.id) for n in HOSTS for x in HOSTS[n].devices
     ]

@@ -21,38 +21,46 @@ from gpuyard.model.requests import at_peak
 from gpuyard.model.workloads import KUBERNETES
 
 if TYPE_CHECKING:
+    from gpuyard.backends.host.kept import Kept
     from gpuyard.cluster.overview import Cluster, Look
 
 
-def _ledger_state(settings: Settings) -> tuple[dict[str, Any], Counter[str] | None]:
-    """Return where the ledger is, and the bytes booked by device id if it can be read."""
+def _ledger_state(settings: Settings) -> tuple[dict[str, Any], Counter[str] | None, "Kept"]:
+    """Return where the ledger is and, by device id, the bytes booked and who it is kept for."""
     folder = StateFolder(settings)
     state = {"folder": folder.root, "shared": folder.shared}
     booked: Counter[str] = Counter()
+    kept: Kept = {}
     try:
         # Merely looking at the hardware creates no private state.
         if folder.shared or os.path.exists(folder.ledger_file):
             from gpuyard.backends.host.reconcile import reconcile
             from gpuyard.node.context import NodeContext
 
-            for entry in reconcile(NodeContext(settings, may_fork=True)).bookings():
+            view = reconcile(ctx := NodeContext(settings, may_fork=True))
+            if view.queue():
+                from gpuyard.backends.host.kept import kept_devices
+
+                kept = kept_devices(ctx, view)
+            for entry in view.bookings():
                 for grant in at_peak(entry.grants or ()):
                     booked.update(
                         dict.fromkeys({grant.device_id, grant.card_id}, grant.memory_bytes or 0)
                     )
     except StateError as error:
         say(error.cause, error.remedy)
-        return state, None
-    return state, booked
+        return state, None, kept
+    return state, booked, kept
 
 
 def _devices_document(
-    inventory: Inventory, state: dict[str, Any], booked: Counter[str] | None
+    inventory: Inventory, state: dict[str, Any], booked: Counter[str] | None, kept: "Kept"
 ) -> dict[str, Any]:
     cards = msgspec.to_builtins(inventory.devices)
     for card in cards:
         for device in (card, *card["partitions"]):
             device["booked_bytes"] = None if booked is None else booked[device["id"]]
+            device["kept_for"] = kept.get(device["id"])
     return {
         "simulated": inventory.simulated,
         "vendors": inventory.vendors,
@@ -85,15 +93,15 @@ def cluster_of(options: Options) -> "Cluster":
 def _show_host(settings: Settings, output_format: str, *, watch: bool) -> None:
     inventory = PartitionRecords(settings).shown_on(lambda: read_host(settings, links=False))
     inventory = Cordons(StateFolder(settings)).shown_on(inventory)
-    state, booked = _ledger_state(settings)
+    state, booked, kept = _ledger_state(settings)
     if output_format == "json":
-        print_json(_devices_document(inventory, state, booked), one_line=watch)
+        print_json(_devices_document(inventory, state, booked, kept), one_line=watch)
         return
     from gpuyard.cli.hardware_tables import print_devices
 
     if watch and sys.stdout.isatty():
         click.clear()
-    print_devices(inventory, booked, state["folder"], shared=state["shared"])
+    print_devices(inventory, booked, kept, state["folder"], shared=state["shared"])
 
 
 def _show_cluster(look: "Look", output_format: str, *, watch: bool) -> None:

@@ -1,15 +1,18 @@
 """The tables of `devices` and `topology`."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from gpuyard.cli.tables import UNKNOWN, print_notes, print_table
+from gpuyard.cli.tables import UNKNOWN, format_labels, print_notes, print_table
+from gpuyard.cli.times import expected_start
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.devices import Device, Inventory, Link
 from gpuyard.model.units import GIB, format_bytes
 from gpuyard.system.procfs import user_name
 
 if TYPE_CHECKING:
+    from gpuyard.backends.host.kept import Kept, KeptFor
     from gpuyard.cluster.overview import Look
 
 SIMULATED_NOTE = "This host is simulated."
@@ -61,7 +64,7 @@ def short_id(inventory: Inventory, device: Device) -> str:
     return next((x for x in prefixes if not any(y.startswith(x) for y in others)), device.id)
 
 
-def _row(inventory: Inventory, device: Device, card: Device, booked_bytes: int | None) -> list[str]:
+def _row(inventory: Inventory, device: Device, card: Device, booked: str) -> list[str]:
     name = device.name if device is card else f" {device.name.removeprefix(card.name)}"
     reading = device.reading
     return [
@@ -70,7 +73,7 @@ def _row(inventory: Inventory, device: Device, card: Device, booked_bytes: int |
         short_id(inventory, device),
         _gib(device.memory_bytes),
         _gib(reading.memory_used_bytes),
-        _gib(booked_bytes),
+        booked,
         _number(reading.utilization_percent, "%"),
         _number(reading.temperature_celsius, "C"),
         _number(reading.power_watts, "W"),
@@ -79,10 +82,20 @@ def _row(inventory: Inventory, device: Device, card: Device, booked_bytes: int |
 
 
 def print_devices(
-    inventory: Inventory, booked: Mapping[str, int] | None, folder: str, *, shared: bool
+    inventory: Inventory,
+    booked: Mapping[str, int] | None,
+    kept: "Kept",
+    folder: str,
+    *,
+    shared: bool,
 ) -> None:
+    def booking(device: Device) -> str:
+        if booked is None:
+            return UNKNOWN
+        return "kept" if device.id in kept and not booked[device.id] else _gib(booked[device.id])
+
     rows = [
-        _row(inventory, device, card, None if booked is None else booked[device.id])
+        _row(inventory, device, card, booking(device))
         for card in inventory.devices
         for device in (card, *card.partitions)
     ]
@@ -108,7 +121,21 @@ def print_devices(
         if shared
         else "The ledger is private, so other users' bookings are not shown. See `gpuyard setup`."
     )
-    print_notes([*_device_notes(inventory), *_host_notes(inventory), ledger])
+    notes = _kept_notes(inventory, kept), _device_notes(inventory), _host_notes(inventory)
+    print_notes([*chain(*notes), ledger])
+
+
+def _kept_notes(inventory: Inventory, kept: "Kept") -> Iterator[str]:
+    by_waiter: dict[KeptFor, list[str]] = {}
+    for device in (each for each in inventory.walk() if each.id in kept):
+        by_waiter.setdefault(kept[device.id], []).append(inventory.label(device))
+    for waiter, labels in by_waiter.items():
+        listed = format_labels(labels)
+        devices = f"GPUs {listed} are" if len(labels) > 1 else f"GPU {listed} is"
+        starts_at = waiter.starts_at.timestamp() if waiter.starts_at else None
+        start = expected_start(starts_at, is_firm=waiter.start_is_firm)
+        ending = f", which starts {start}" * bool(start)
+        yield f"{devices} kept for {waiter.name} ({waiter.owner}){ending}."
 
 
 def print_cluster_devices(look: "Look") -> None:
@@ -120,7 +147,7 @@ def print_cluster_devices(look: "Look") -> None:
     rows, notes = [], []
     for node, view in look.views():
         device, names = view.device, list(holders.get((node.name, view.device.id), ()))
-        _, name, own_id, memory, *_, health = _row(node.inventory, device, view.card, None)
+        _, name, own_id, memory, *_, health = _row(node.inventory, device, view.card, UNKNOWN)
         is_whole = names and view.booked_bytes == 0
         more = f" and {len(names) - _MOST_HOLDERS} more" * (len(names) > _MOST_HOLDERS)
         rows.append(

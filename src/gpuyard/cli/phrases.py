@@ -4,12 +4,12 @@ import re
 import shlex
 from collections.abc import Callable
 
-from gpuyard.cli.tables import UNKNOWN, shortened
+from gpuyard.cli.tables import UNKNOWN, format_labels, shortened
 from gpuyard.cli.times import expected_start, format_guess, format_minutes, seconds_until
 from gpuyard.executors import LEASE
 from gpuyard.model.requests import Grant
 from gpuyard.model.statuses import EVICTIONS, STOPPED, Status, TaskCounts
-from gpuyard.model.units import format_bytes, format_ranges
+from gpuyard.model.units import format_bytes
 from gpuyard.model.workloads import KUBERNETES
 
 _LONGEST_COMMAND = 40
@@ -34,9 +34,7 @@ def use(grant: Grant) -> str:
 
 def devices(status: Status) -> str:
     labels = dict.fromkeys(grant.device_label for grant in status.grants)
-    if all(label.isdecimal() for label in labels):
-        return format_ranges(map(int, labels)) or UNKNOWN
-    listed = ",".join(labels)
+    listed = format_labels(labels) or UNKNOWN
     return listed if len(listed) <= _LONGEST_DEVICES else f"{len(labels)} devices"
 
 
@@ -101,12 +99,17 @@ def place(status: Status) -> str:
     if parked := parking(status):
         return parked
     again = status.reason.replace("_", " ")
+    if status.backend == KUBERNETES:  # A cluster says why, and never when.
+        return ": ".join(
+            filter(
+                None, [f"#{status.queue_position}" if status.queue_position else "", status.message]
+            )
+        )
     if status.queue_position:
         when = start(status)
         stands = f"#{status.queue_position}" + f", starts {when}" * bool(when)
         return f"{again}, {stands}" if again else stands
-    message = status.message if status.backend == KUBERNETES else first_sentence(status.message)
-    return "preempted" if status.reason == "preempted" else message
+    return "preempted" if status.reason == "preempted" else first_sentence(status.message)
 
 
 def activity(status: Status) -> str:

@@ -5,13 +5,14 @@ They are laid out here, since rich takes 2 ms a row and a queue can have 10,000.
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
 from shutil import get_terminal_size
 
 from click import style
 
 from gpuyard.model.text import printable
+from gpuyard.model.units import format_ranges
 
 UNKNOWN = "-"
 _COLOURS = {
@@ -36,6 +37,13 @@ def _width(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+def format_labels(labels: Collection[str]) -> str:
+    """Join the labels of devices, as ranges if they are numbers."""
+    if all(label.isdecimal() for label in labels):
+        return format_ranges(map(int, labels))
+    return ",".join(labels)
 
 
 def shortened(text: str, width: int) -> str:

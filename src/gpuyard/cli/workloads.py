@@ -28,6 +28,7 @@ from gpuyard.cli.selection import (
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.names import parse_selector
 from gpuyard.model.statuses import ENDED_STATES, State
+from gpuyard.model.workloads import KUBERNETES
 from gpuyard.node.context import NodeContext
 from gpuyard.yard.job import Job
 from gpuyard.yard.lookup import find_job, list_everywhere, select
@@ -105,6 +106,10 @@ def ps(
         garbage.collect(ctx)
     with_ended = include_ended or any(state in ENDED_STATES for state in states)
     found = list_everywhere(ctx, options.on, options.namespace, include_ended=with_ended, warn=say)
+    if options.on == KUBERNETES:
+        from gpuyard.cli.hardware import cluster_of
+
+        found = cluster_of(options).look(needs_nodes=False).beside(found)
     found = select(found, options.namespace, parse_selector(labels))
     if owner or states:
         from gpuyard.yard.filters import narrowed

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuyard.cli.common import Options
+from gpuyard.cli.hardware import cluster_of, cluster_options
 
 if TYPE_CHECKING:
     from gpuyard.cli.top.drawing import Pen
 
 
 @click.command()
+@cluster_options
 @click.option(
     "--interval",
     "interval_seconds",
@@ -31,9 +33,13 @@ if TYPE_CHECKING:
 def top(options: Options, interval_seconds: float, once: bool, only_ascii: bool, feed: bool) -> int:
     """Watch GPUs, workloads and the queue; read logs, stop and resize."""
     if feed:
-        from gpuyard.cli.top.feed import answer_requests
+        from gpuyard.cli.top.feed import answer_requests, looks_at_host
 
-        answer_requests(options.node_context())
+        if options.on:
+            cluster = cluster_of(options)
+            answer_requests(lambda: cluster.look().overview())
+        else:
+            answer_requests(looks_at_host(options.node_context()))
         return 0
 
     if math.isnan(interval_seconds):
@@ -50,6 +56,7 @@ def top(options: Options, interval_seconds: float, once: bool, only_ascii: bool,
         _print_once(options, pen)
         return 0
     options.node_context()  # Bad settings are refused before the screen is taken.
+    place = cluster_of(options).title if options.on else None
     for name in ("COLUMNS", "LINES"):
         os.environ.pop(name, None)  # If exported, they would outlast a resize of the window.
     if not sys.stderr.isatty():
@@ -57,7 +64,7 @@ def top(options: Options, interval_seconds: float, once: bool, only_ascii: bool,
     from gpuyard.cli.top.app import Top
     from gpuyard.cli.top.children import Children
 
-    app = Top(Children(options), pen, interval_seconds)
+    app = Top(Children(options), pen, interval_seconds, place)
     # Without the mouse, the terminal's own selection works, and moving it sends nothing.
     app.run(mouse=False)
     return app.return_code or 0
@@ -68,7 +75,8 @@ def _print_once(options: Options, pen: "Pen") -> None:
     from gpuyard.cli.tables import print_lines
     from gpuyard.cli.top.board import Board
 
-    board = Board(pen)
-    board.take(overview(options.reconciled_context()))
+    cluster = cluster_of(options) if options.on else None
+    board = Board(pen, cluster.title if cluster else None)
+    board.take(cluster.look().overview() if cluster else overview(options.reconciled_context()))
     lines = board.draw_all(shutil.get_terminal_size((120, 24)).columns)
     print_lines("".join(span.text for span in line).rstrip() for line in lines)

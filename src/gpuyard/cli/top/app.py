@@ -40,10 +40,12 @@ class Question(Struct):
 class Top(App[None], inherit_bindings=False):
     ENABLE_COMMAND_PALETTE = False
 
-    def __init__(self, children: Children, pen: Pen, interval_seconds: float) -> None:
+    def __init__(
+        self, children: Children, pen: Pen, interval_seconds: float, cluster: str | None = None
+    ) -> None:
         super().__init__(LenientDriver, ansi_color=True)
         self._children, self._pen, self._interval_seconds = children, pen, interval_seconds
-        self._board = Board(pen)
+        self._board = Board(pen, cluster)
         self.canvas = Canvas(self._draw)
         self._page: Page | None = None
         self._question: Question | None = None
@@ -265,7 +267,9 @@ def _why_not(status: Status) -> str:
     if status.command is not None:
         return ""
     if status.backend == "kubernetes":
-        return f"{status.full_name} is a pod of this node's cluster. Use kubectl for that."
+        return f"{status.full_name} is a pod that only kubectl reaches from here."
+    if status.node:
+        return f"{status.full_name} is a local job of {status.node}. Run gpuyard there."
     if status.owner != user_name(os.geteuid()):
         return f"{status.full_name} belongs to {status.owner}. Only its owner can do that."
     return f"{status.full_name} has no record in your folder. See: gpuyard doctor"

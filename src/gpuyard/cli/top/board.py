@@ -13,8 +13,8 @@ _MOST_FAULTS = 2
 
 
 class Board:
-    def __init__(self, pen: Pen) -> None:
-        self._pen = pen
+    def __init__(self, pen: Pen, cluster: str | None = None) -> None:
+        self._pen, self._cluster = pen, cluster
         self._cards = Cards(pen)
         self.look: Overview | None = None
         self.wanted = ""
@@ -51,7 +51,9 @@ class Board:
 
     def draw(self, width: int, height: int) -> list[Line]:
         if not self.look:
-            return [[self._pen.span("gpuyard: looking at this host", "strong")]]
+            return [
+                [self._pen.span(f"gpuyard: looking at {self._cluster or 'this host'}", "strong")]
+            ]
         notes = list(faults(self.look.inventory))
         if len(notes) > _MOST_FAULTS:
             notes[_MOST_FAULTS - 1 :] = [f"{len(notes) - _MOST_FAULTS + 1} more faults: press c"]
@@ -80,7 +82,7 @@ class Board:
 
     def _title(self, look: Overview, width: int) -> Line:
         host = "simulated host" if look.inventory.simulated else os.uname().nodename.split(".")[0]
-        title = f"{host}: {len(look.workloads)} running, {len(look.queue)} queued"
+        title = f"{self._cluster or host}: {len(look.workloads)} running, {len(look.queue)} queued"
         key = legend(self._pen, is_short=width < 100) if look.devices and width >= 60 else []
         return self._pen.ends((title, "strong"), key, width)
 

@@ -30,6 +30,8 @@ class Children:
         flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
         self._program = [sys.executable, "-P", "-m", "gpuyard", *flags]
         self._feed: Process | None = None
+        self._cluster = [f"--on={options.on}"] if options.on else []
+        self._cluster += [f"--context={options.context}"] if options.context else []
 
     async def _start(self, *words: str, **details: Any) -> Process:
         details = {"stdin": DEVNULL, "stdout": PIPE, "stderr": STDOUT, **details}
@@ -39,7 +41,12 @@ class Children:
         """Return an overview, or why there is none. A feed that has ended is started again."""
         try:
             feed = self._feed = self._feed or await self._start(
-                "top", "--feed", stdin=PIPE, stderr=DEVNULL, limit=_LONGEST_ANSWER_BYTES
+                "top",
+                "--feed",
+                *self._cluster,
+                stdin=PIPE,
+                stderr=DEVNULL,
+                limit=_LONGEST_ANSWER_BYTES,
             )
         except OSError as error:
             return _cannot_start(error)
@@ -57,7 +64,7 @@ class Children:
 
     def act(self, command: str, status: Status, *flags: str) -> Awaitable[str]:
         """Start a command now, and return its error to await. It goes on even if `top` ends."""
-        words = [*self._program, command, *flags, *_naming(status)]
+        words = [*self._program, command, *flags, *self._cluster, *_naming(status)]
         try:
             child = subprocess.Popen(
                 words, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE, start_new_session=True
@@ -69,7 +76,12 @@ class Children:
     async def log(self, status: Status) -> AsyncGenerator[bytes, None]:
         try:
             child = await self._start(
-                "logs", "--follow", f"--tail={LOG_LINES}", *_naming(status), limit=_LOG_CHUNK_BYTES
+                "logs",
+                "--follow",
+                f"--tail={LOG_LINES}",
+                *self._cluster,
+                *_naming(status),
+                limit=_LOG_CHUNK_BYTES,
             )
         except OSError as error:
             yield _cannot_start(error).encode()

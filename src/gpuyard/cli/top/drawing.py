@@ -114,6 +114,8 @@ class Column(Struct):
     # What it can be cut to, and what it grows to. Its longest cell, if not given.
     least: int | None = None
     most: int | None = None
+    # For names, whose end tells them apart: after a namespace, or a task's id.
+    keeps_end: bool = False
 
 
 class Table:
@@ -159,6 +161,9 @@ class Table:
                 cells.append(column.draw(at, width))
             else:
                 text, tone = column.cells[at]
+                if column.keeps_end and len(text) > width > 2:
+                    head = width // 3
+                    text = text[:head] + self._pen.ellipsis + text[head + 1 - width :]
                 cells.append(
                     [self._pen.span(text, "chosen" if is_chosen else tone, width, column.right)]
                 )

@@ -6,8 +6,9 @@ A driver that hangs, crashes or prints cannot reach the screen from here.
 import os
 import sys
 import time
+from collections.abc import Callable
 
-from gpuyard.backends.host.overview import overview
+from gpuyard.backends.host.overview import Overview, overview
 from gpuyard.backends.host.reconcile import reconcile
 from gpuyard.hardware.nvidia.session import Session
 from gpuyard.model.errors import GpuyardError
@@ -18,19 +19,28 @@ from gpuyard.node.context import NodeContext
 _RECONCILE_SECONDS = 30
 
 
-def answer_requests(ctx: NodeContext) -> None:
-    """Answer each line on stdin with an `Overview`, or the text of an error."""
+def looks_at_host(ctx: NodeContext) -> Callable[[], Overview]:
     reconcile_at, session = 0.0, Session()
+
+    def look() -> Overview:
+        nonlocal reconcile_at
+        if time.monotonic() >= reconcile_at:
+            reconcile(ctx)
+            reconcile_at = time.monotonic() + _RECONCILE_SECONDS
+        found = overview(ctx)
+        session.after(found.inventory)
+        return found
+
+    return look
+
+
+def answer_requests(look: Callable[[], Overview]) -> None:
+    """Answer each line on stdin with an `Overview`, or the text of an error."""
     with open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)
         for _ in sys.stdin.buffer:
             try:
-                if time.monotonic() >= reconcile_at:
-                    reconcile(ctx)
-                    reconcile_at = time.monotonic() + _RECONCILE_SECONDS
-                look = overview(ctx)
-                session.after(look.inventory)
-                answer = to_json(look)
+                answer = to_json(look())
             except GpuyardError as error:
                 answer = to_json(f"{error.cause}. {error.remedy}")
             answers.write(answer + b"\n")

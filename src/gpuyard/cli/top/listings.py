@@ -121,7 +121,7 @@ def _workloads(pen: Pen, statuses: Sequence[Status]) -> Listing:
     is_all_running = all(state == "running" for state, _ in states)
     details: list[Cell] = [(phrases.activity(status), "faint") for status in statuses]
     columns = [
-        Column("WORKLOAD", _plain(x.full_name for x in statuses), least=14),
+        Column("WORKLOAD", _plain(x.full_name for x in statuses), least=14, keeps_end=True),
         Column("OWNER", _plain(x.owner for x in statuses), least=7, rank=1),
         *([] if is_all_running else [Column("STATE", states, rank=2)]),
         Column("GPUS", _plain(map(phrases.devices, statuses)), least=6, rank=1),
@@ -156,7 +156,7 @@ def _arrays(pen: Pen, statuses: Sequence[Status], running: Sequence[Status]) -> 
         return Item(key, tuple(each for task in tasks for each in task.device_ids), array)
 
     columns = [
-        Column("ARRAY", _plain(x.full_name for x in statuses), least=14),
+        Column("ARRAY", _plain(x.full_name for x in statuses), least=14, keeps_end=True),
         Column("OWNER", _plain(x.owner for x in statuses), least=7, rank=1),
         Column("", draw=bar, least=5, most=20, rank=3),
         *_if_any("LEFT", (phrases.time_left(x, format_minutes) for x in statuses), 2),
@@ -187,7 +187,7 @@ def _queue(pen: Pen, statuses: Sequence[Status]) -> Listing:
     notes = ["as above" if x == y else x for x, y in zip(reasons, ["", *reasons], strict=False)]
     names = (f"{x.queue_position or UNKNOWN} {x.full_name}" for x in statuses)
     columns = [
-        Column("QUEUE", _plain(names), least=14),
+        Column("QUEUE", _plain(names), least=14, keeps_end=True),
         Column("OWNER", _plain(x.owner for x in statuses), least=7, rank=1),
         Column("WAIT", _plain(map(_age, statuses)), right=True, rank=2),
         Column("STARTS", _plain(map(_start, statuses)), right=True, rank=1),
