@@ -1,6 +1,10 @@
 """Sweeps from the shell, and the mistakes that people bring from other tools."""
 
+import json
+import re
 import shlex
+import shutil
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -68,3 +72,26 @@ def test_a_habit_gets_the_right_advice(cli, words, advice):
 def test_every_command_that_is_advised_exists():
     for meant in set(suggestions.COMMANDS.values()) - {"--help", "--version"}:
         parse(shlex.split(meant))
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_manuals_webhook_carries_any_message(cli):
+    posts = []
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    _, recipe = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)
+    (config := cli.folder / "config.toml").write_text(recipe)
+    reason = """it's "é" \\n $(touch hacked) `id`\nand more"""
+    with HTTPServer(("127.0.0.1", 0), Chat) as server:
+        url, server.timeout = f"http://127.0.0.1:{server.server_port}/", 60
+        cli.env |= {"GPUYARD_CONFIG": str(config), "WEBHOOK_URL": url, "no_proxy": "127.0.0.1"}
+        cli.hold("job")
+        cli("stop", "job", "--reason", reason)
+        server.handle_request()
+    assert posts == [{"text": f"job stopped: stopped on request: {reason}"}]
+    assert not (cli.folder / "hacked").exists()
