@@ -226,6 +226,7 @@ def test_keys_read_logs_resize_and_stop(cli, monkeypatch):
             await press("y", until="1 running, 0 queued")
 
     asyncio.run(use())
+    cli.until("b", "running")  # While it starts, `top` counts it as running already.
     assert cli.states("--all") == {"a": "stopped", "b": "running"}
 
 

@@ -113,7 +113,7 @@ def test_a_waiter_its_kept_cards_and_the_time_left_of_what_it_waits_for(cli, yar
 
 def test_an_arrays_row_failures_and_tasks(cli, yard):
     script = '[ "$GPUYARD_TASK" -lt 12 ] || exec sleep 600; exit $((GPUYARD_TASK ? 3 : 0))'
-    job = yard.run(["sh", "-c", script], name="s", array="0-99%2")
+    job = yard.run(["sh", "-c", script], name="s", each=list(map(str, range(100))), max_parallel=2)
     eventually(
         lambda: job.status().tasks == TaskCounts(queued=86, running=2, succeeded=1, failed=11)
     )
@@ -121,10 +121,10 @@ def test_an_arrays_row_failures_and_tasks(cli, yard):
     assert " ~" in row and row.endswith("12/100 done, 11 failed, 2 running")
     shown = cli("get", "s").stdout
     assert "100: 86 queued, 2 running, 1 succeeded, 11 failed" in shown and "Time left:" in shown
-    assert "s[10]: exit status 3" in shown and "1 more; see: gpuyard ps --tasks s" in shown
+    assert "s[10]: exit status 3 (10)" in shown and "1 more; see: gpuyard ps --tasks s" in shown
     running = cli.json("ps", "--tasks", "s", "--state", "running", "--state", "starting")
     assert [task["name"] for task in running] == ["s[12]", "s[13]"]
-    assert "exit 3: " in rows_of(cli("ps", "--tasks", "s").stdout)["s[11]"]
+    assert rows_of(cli("ps", "--tasks", "s").stdout)["s[11]"].endswith("exit 3: 11")
 
 
 def test_a_listing_is_narrowed_by_owner_and_state(cli, yard):

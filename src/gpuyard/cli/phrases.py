@@ -80,7 +80,8 @@ def first_sentence(message: str) -> str:
 
 
 def failure(task: Status) -> str:
-    return first_sentence(task.message) or f"exit status {task.exit_code}"
+    why = first_sentence(task.message) or f"exit status {task.exit_code}"
+    return f"{why} ({shortened(task.task, _LONGEST_COMMAND)})" if task.task else why
 
 
 def parking(status: Status) -> str:
@@ -123,5 +124,5 @@ def activity(status: Status) -> str:
     images = [each.image.rpartition("/")[2] for each in status.containers if each.role == "main"]
     ports = [f"{port.host_port}->{port.container_port}" for port in status.ports]
     words = [*images[:1], *ports, *map(shlex.quote, status.command or ())]
-    command = shortened(" ".join(words), _LONGEST_COMMAND)
+    command = shortened(status.task or " ".join(words), _LONGEST_COMMAND)
     return f"exit {status.exit_code}: {command}" if status.exit_code else command

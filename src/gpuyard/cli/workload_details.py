@@ -95,6 +95,7 @@ def _submission_rows(status: Status) -> _Rows:
     each = " for each task" * bool(status.tasks)
     yield "Owner", status.owner
     yield "Array", status.array
+    yield "Task", status.task
     yield "Backend", status.backend
     yield "Node", status.node
     yield "Command", shlex.join(status.command or ())
