@@ -99,7 +99,8 @@ def test_preemption_frees_real_cards_within_budgets_and_holds_them(kube):
 
     kube.create(ranked("high", "p2", node="node2", gpu=1))
     (card,) = grant_of(kube.running("high"))["main"]
-    assert (preempted(kube), nodes_of(kube, "app=open")) == ([victim], [""])
+    eventually(lambda: nodes_of(kube, "app=open") == [""])
+    assert preempted(kube) == [victim]
     kube.create(ranked("blocked", "p2", node="node2", gpu=1))
     eventually(lambda: kube.events("PreemptionBlocked", "blocked"))
     kube.delete("open", "deployments")
@@ -123,11 +124,18 @@ def test_where_cpu_is_short_too_one_pod_dies_and_its_replacement_waits(kube):
     allocatable = kube.get("/api/v1/nodes/node2")["status"]["allocatable"]
     cores = int(allocatable["cpu"])
     kube.create(with_cpu(ranked("cpu-only", "p0", node="node2")))
-    kube.create(deployment(with_cpu(ranked("cards", "p1", node="node2", gpu=2)), 1))
+    slow = with_cpu(ranked("cards", "p1", node="node2", gpu=2))
+    slow["spec"]["containers"][0]["command"] = ["sleep", "3600"]
+    slow["spec"]["terminationGracePeriodSeconds"] = 8
+    kube.create(deployment(slow, 1))
     eventually(lambda: len(kube.pods(fieldSelector="status.phase=Running")) == 2, 60)
     (victim,) = (each["metadata"]["name"] for each in kube.pods(labelSelector="app=cards"))
     kube.create(with_cpu(ranked("high", "p2", node="node2", gpu=1)))
+    eventually(lambda: kube.pod("high")["status"].get("nominatedNodeName") == "node2")
+    reasons = {each.get("reason") for each in kube.pod(victim)["status"]["conditions"]}
+    assert "PreemptionByScheduler" in reasons
     kube.running("high")
+    eventually(lambda: len(kube.pods(labelSelector="app=cards")) == 1)
     assert (preempted(kube), nodes_of(kube, "app=cards")) == ([victim], [""])
     assert "deletionTimestamp" not in kube.pod("cpu-only")["metadata"]
 
@@ -179,6 +187,37 @@ def test_a_gang_is_on_the_fewest_nodes_with_its_launcher(kube):
     assert nodes_of(kube, "app=g") == ["", ""]
     kube.create(pod("b", gpu=1, **marks))
     assert [bound(kube, name) for name in ("launcher", "a", "b")] == ["node2"] * 3
+
+
+def test_kube_scheduler_judges_each_member_beside_the_others(kube):
+    selector = {"matchLabels": {"app": "g"}}
+    spread = {"maxSkew": 1, "topologyKey": HOSTNAME, "whenUnsatisfiable": "DoNotSchedule"}
+    spec = {"topologySpreadConstraints": [spread | {"labelSelector": selector}]}
+    marks = {"annotations": gang("g", 4), "labels": {"app": "g"}}
+    kube.create(*(pod(f"g{at}", mem=100, spec=spec, **marks) for at in range(4)))
+    assert sorted(bound(kube, f"g{at}") for at in range(4)) == ["node1"] * 2 + ["node2"] * 2
+
+
+def test_room_is_kept_for_a_gang_once_only_later_pods_are_in_its_way(kube):
+    def created(name):
+        return kube.pod(name)["metadata"]["creationTimestamp"]
+
+    def server_time():
+        probe = kube.post(pod("probe"), params={"dryRun": "All"})
+        return probe.json()["metadata"]["creationTimestamp"]
+
+    kube.create(pod("older", node="node2", gpu=1))
+    bound(kube, "older")
+    kube.create(*(pod(name, node="node2", gpu=1, annotations=gang("g", 2)) for name in "ab"))
+    eventually(lambda: server_time() > created("b"))
+    kube.create(pod("later", node="node2", gpu=1))
+    bound(kube, "later")
+    kube.create(pod("latest", node="node2", gpu=1))
+    kube.delete("older")
+    kube.why_pending("latest", "held for pods that are ahead of it")
+    kube.delete("later")
+    assert [bound(kube, name) for name in "ab"] == ["node2"] * 2
+    assert "nodeName" not in kube.pod("latest")["spec"]
 
 
 def test_soft_preferences_count(kube):
