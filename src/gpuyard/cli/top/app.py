@@ -180,6 +180,8 @@ class Top(App[None], inherit_bindings=False):
             self._show_details(status)
         elif why := _why_not(status):
             self._notice = why, "bad"
+        elif status.tasks and key != "s":
+            self._notice = f"{status.full_name} is an array. Choose one of its tasks.", "bad"
         else:
             {"l": self._show_log, "s": self._ask_to_stop, "r": self._ask_for_size}[key](status)
 
@@ -218,9 +220,6 @@ class Top(App[None], inherit_bindings=False):
         self._question = Question(f"Stop {status.full_name}? [y/N]", answered, is_one_key=True)
 
     def _ask_for_size(self, status: Status) -> None:
-        if status.tasks:
-            self._notice = f"{status.full_name} is an array. Choose one of its tasks.", "bad"
-            return
         if status.state == "queued":
             self._notice = f"{status.full_name} has not started, so it cannot be resized.", "bad"
             return
