@@ -309,6 +309,7 @@ class ControlPlane:
         for names in filter(None, ([nominated] if nominated in passed else [], passed)):
             args = decoded({"Pod": pod, "NodeNames": names}, FilterArgs)
             reply = self.extender.filter(args)
+            self.extender.prepare_next()
             if chosen := reply["NodeNames"]:
                 assert set(chosen) <= set(names)
                 scores = {x["Host"]: x["Score"] for x in self.extender.prioritize(args)}

@@ -6,7 +6,7 @@ from gpuyard.clients.kube import objects
 from gpuyard.cluster.scheduler import matching
 from gpuyard.cluster.scheduler.extender import BindArgs, FilterArgs
 from tests.cluster.conftest import decoded
-from tests.cluster.control_plane import PREFERRED, REQUIRED
+from tests.cluster.control_plane import PREFERRED, REQUIRED, ControlPlane
 
 TERM = {"labelSelector": {"matchLabels": {"app": "x"}}, "topologyKey": "kubernetes.io/hostname"}
 APART = {"affinity": {"podAntiAffinity": {PREFERRED: [{"podAffinityTerm": TERM}]}}}
@@ -125,3 +125,19 @@ def test_node_affinity_and_tolerations_are_read_as_kubernetes_does(terms, tolera
     given = decoded({"spec": {"affinity": affinity, "tolerations": tolerations}})
     taint = objects.Taint(key="k", value="v", effect="NoSchedule")
     assert matching.admits(given, "n", {"size": "8"}, [taint]) == is_admitted
+
+
+def test_preparing_for_the_next_pod_of_a_burst_changes_no_choice(monkeypatch):
+    def placed(prepares):
+        plane, prepared = ControlPlane(monkeypatch), []
+        prepare = plane.extender.chooser.prepare
+        plane.extender.chooser.prepare = lambda *x: prepares and prepared.append(prepare(*x))
+        for name in "abc":
+            plane.node(name, 4)
+        for at in range(24):
+            plane.create(f"p{at}", gpu=1 + at % 2, mem=1000 * (1 + at % 7))
+        plane.run(0)
+        return len(prepared), [plane.cards_of(name) for name in plane.bound]
+
+    count, cards = placed(True)
+    assert (count, cards) == (23, placed(False)[1])

@@ -84,6 +84,13 @@ class Chooser:
             return lacks | dict.fromkeys(open_names, Lack(excess))
         return lacks | self._lacks(requests, open_names)
 
+    def prepare(self, pod: objects.Pod, wish: Wish) -> None:
+        """Work out ahead what choosing for the pod will need. It books nothing."""
+        needs = needs_of(self._state.amounts_of(pod))
+        self.learn(pod.metadata.uid, needs, wish)
+        shape = _shape(needs, with_models(self._state.fleet, wish))
+        self._by_packing.get(wish.packs, self._usual).choose(shape, is_new=False)
+
     def scores(self, pod: objects.Pod, wish: Wish, names: Sequence[str]) -> dict[str, int]:
         """Score every node that fits from 10 down, by the logarithm of its rank in the policy."""
         state, lacks = self._state, self._closed(pod, wish, names)

@@ -189,6 +189,13 @@ class Extender:
         self._planner.plans.drop(pod.metadata.uid)
         self.state.reserve(pod, chosen.node, chosen.grants)
 
+    def prepare_next(self) -> None:
+        """Prepare for the next pod in a burst, while kube-scheduler runs its own filters for it."""
+        with self.lock:
+            waiter = self._waiting.likely_after(self._latest_uid)
+            if waiter and waiter.is_valid and waiter.wish.requests:
+                self.chooser.prepare(waiter.pod, waiter.wish)
+
     def prioritize(self, args: FilterArgs) -> list[Reply]:
         """Give the policy's scores, which the chart weighs so that they only break ties."""
         scores = self._scores if args.pod.metadata.uid == self._latest_uid else {}

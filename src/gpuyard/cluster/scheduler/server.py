@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 import uvicorn
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -160,21 +161,29 @@ def route(
     path: str,
     kind: type[T],
     answer: Callable[[T], object],
-    after: Callable[[], "Future[None] | None"] = lambda: None,
+    awaits: Callable[[], "Future[None] | None"] = lambda: None,
+    then: Callable[[], None] | None = None,
 ) -> Route:
-    """Make a JSON route. An answer may be a future. `after` gives one to wait for briefly first."""
+    """Make a JSON route. An answer may be a future.
+
+    `awaits` gives a future to wait for briefly first, and `then` runs once the reply is sent.
+    """
     decoder = msgspec.json.Decoder(kind)
+
+    async def afterwards(work: Callable[[], None]) -> None:
+        work()  # On the loop: a thread would cost more than the work.
 
     async def handle(request: Request) -> Response:
         try:
             given = decoder.decode(await request.body())
-            if earlier := after():
+            if earlier := awaits():
                 await asyncio.wait([asyncio.wrap_future(earlier)], timeout=_CHOICE_SECONDS)
             if isinstance(reply := answer(given), Future):
                 reply = await asyncio.shield(asyncio.wrap_future(reply))
         except (msgspec.DecodeError, UnicodeError, RecursionError, ClientDisconnect) as error:
             return PlainTextResponse(f"cannot read the request: {error}\n", 400)
-        return Response(msgspec.json.encode(reply), media_type="application/json")
+        task = BackgroundTask(afterwards, then) if then else None
+        return Response(msgspec.json.encode(reply), media_type="application/json", background=task)
 
     return Route(path, handle, methods=["POST"])
 
@@ -194,7 +203,9 @@ def _probes(extender: Extender) -> list[Route]:
 
 def extender_app(extender: Extender) -> Starlette:
     routes = [
-        route("/filter", FilterArgs, extender.filter, lambda: extender.choice),
+        route(
+            "/filter", FilterArgs, extender.filter, lambda: extender.choice, extender.prepare_next
+        ),
         route("/prioritize", FilterArgs, extender.prioritize),
         route("/bind", BindArgs, extender.bind),
         route("/preempt", PreemptArgs, extender.preempt),

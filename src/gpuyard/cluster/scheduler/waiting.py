@@ -1,9 +1,11 @@
 """The pods that have no node yet, and what kube-scheduler has said about them."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 
 import msgspec
 
@@ -17,7 +19,7 @@ from gpuyard.cluster.scheduler.quotas import Traits, traits_of
 from gpuyard.cluster.scheduler.state import State
 from gpuyard.model.errors import InvalidField
 
-_MOST_REMEMBERED_DELETIONS = 4096
+_MOST_REMEMBERED_DELETIONS, _MOST_SKIPPED = 4096, 16
 
 
 class Waiter:
@@ -84,6 +86,8 @@ class Waiting:
         # By the gang's key and UID: its pending pods, and the owners of those that have succeeded.
         self.gangs: dict[str, dict[str, Waiter]] = {}
         self.succeeded: dict[str, dict[str, list[str]]] = {}
+        # Those that have not been filtered yet, in the order of arrival, which is kube-scheduler's.
+        self._queued: OrderedDict[str, Waiter] = OrderedDict()
         # kube-scheduler may ask about a pod after the watch has shown its deletion.
         self._deleted: dict[str, None] = {}
         # Rises with whatever may let a gang start.
@@ -108,12 +112,15 @@ class Waiting:
         if not (gang or any(self._state.gpu_resources_of(pod))):
             return None
         waiter = self.pods[pod.metadata.uid] = Waiter(pod, gang, self._state)
+        if not (gang or pod.spec.scheduling_gates):
+            self._queued[waiter.uid] = waiter
         if gang:
             self.gangs.setdefault(gang.key, {})[waiter.uid] = waiter
             self.changes += 1
         return waiter
 
     def _remove(self, uid: str) -> None:
+        self._queued.pop(uid, None)
         if (waiter := self.pods.pop(uid, None)) and waiter.gang:
             self.changes += 1
             del self.gangs[waiter.gang.key][uid]
@@ -139,6 +146,17 @@ class Waiting:
             for key, members in self.succeeded.items()
         }
         self.succeeded = {key: members for key, members in left.items() if members}
+
+    def likely_after(self, uid: str) -> Waiter | None:
+        """Guess which pod kube-scheduler will filter after this one."""
+        if uid not in self._queued:
+            return None
+        first = list(islice(self._queued, _MOST_SKIPPED))
+        # It does not come with those that its own filters refuse, nor with another scheduler's.
+        for earlier in first[: first.index(uid)] if uid in first else first[:1]:
+            del self._queued[earlier]
+        del self._queued[uid]
+        return next(iter(self._queued.values()), None)
 
     def asked_about(self, pod: Pod) -> Waiter | None:
         """Return the waiter that kube-scheduler asks about, which the watch may not have shown."""

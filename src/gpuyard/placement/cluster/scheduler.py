@@ -25,7 +25,7 @@ POLICIES: dict[str, Callable[[Fleet], Policy]] = {
     "fgd": Fgd,
     "bestfit": BestFit,
 }
-_MOST_KEPT, _MOST_RANKED = 256, 4
+_MOST_KEPT, _MOST_ALLOCATED = 256, 4
 # With more stale nodes than this, it pays to rule out those without room first.
 _MANY_NODES = 64
 
@@ -50,13 +50,14 @@ class Scheduler:
     def __init__(self, fleet: Fleet, policy: Policy) -> None:
         self._fleet, self._policy = fleet, policy
         self._kept: dict[Pod, _Kept] = {}
-        # For the latest ranked pods, by row: the fleet's clock, and what the allocator gave.
+        # For the latest pods, by row: the fleet's clock, and what the allocator gave.
         self._allocated: dict[Pod, dict[int, tuple[int, tuple[Grant, ...] | None]]] = {}
         self._layout = self._rows = -1
 
     def observe(self, pod: Pod) -> None:
         """Let the policy learn from it."""
         if self._policy.observe(pod, self._kept_for(pod).asks):
+            self._allocated = {}
             for each in self._kept.values():
                 each.fresh_at = -1
 
@@ -75,7 +76,7 @@ class Scheduler:
             # The best of all is usually a candidate, which saves looking each of them up.
             if candidates is not None and name not in candidates:
                 costs, candidates = self._among(costs, candidates), None
-            elif (grants := self._allocate(pod, kept, row)) is not None:
+            elif (grants := self._grants(pod, kept, row)) is not None:
                 return Placement(name, grants)
             else:
                 costs[row] = kept.costs[row] = np.inf
@@ -85,16 +86,20 @@ class Scheduler:
         """Yield a placement on every candidate that fits, with its cost, cheapest first."""
         fleet, kept = self._fleet, self._kept_for(pod)
         costs = self._among(self._costs(pod, kept), candidates)
-        # Replicas come one after another, so the allocator is asked only about nodes that changed.
-        known = self._allocated[pod] = self._allocated.pop(pod, {})
-        if len(self._allocated) > _MOST_RANKED:
-            del self._allocated[next(iter(self._allocated))]
-        changed_at, listed = fleet.changed_at.tolist(), costs.tolist()
+        listed = costs.tolist()
         for row in costs.argsort(kind="stable")[: np.isfinite(costs).sum()].tolist():
-            if row not in known or known[row][0] != changed_at[row]:
-                known[row] = changed_at[row], self._allocate(pod, kept, row)
-            if (grants := known[row][1]) is not None:
+            if (grants := self._grants(pod, kept, row)) is not None:
                 yield listed[row], Placement(fleet.node_at(row).name, grants)
+
+    def _grants(self, pod: Pod, kept: _Kept, row: int) -> tuple[Grant, ...] | None:
+        """Return the allocator's answer, which holds for the same pod until the node changes."""
+        known = self._allocated[pod] = self._allocated.pop(pod, {})
+        if len(self._allocated) > _MOST_ALLOCATED:
+            del self._allocated[next(iter(self._allocated))]
+        changed_at = self._fleet.changed_at.item(row)
+        if row not in known or known[row][0] != changed_at:
+            known[row] = changed_at, self._allocate(pod, kept, row)
+        return known[row][1]
 
     def _costs(self, pod: Pod, kept: _Kept) -> Array:
         self._refresh(pod, kept)
@@ -111,6 +116,7 @@ class Scheduler:
         fleet = self._fleet
         if self._layout != fleet.layout:
             self._policy.fit_layout()
+            self._allocated = {}
         if (self._layout, self._rows) != (fleet.layout, len(fleet.columns)):
             self._kept, self._layout, self._rows = {}, fleet.layout, len(fleet.columns)
         kept = self._kept.pop(pod, None)
