@@ -126,6 +126,7 @@ def test_workloads_go_on_under_the_helpers_of_the_release(busy_host, installatio
     assert all(map(is_running, keepers))
 
     cli("resize", "share", "--gpu-memory", "20Gi")
+    assert cli.json("get", "share")["grants"][0]["memory_bytes"] == 20 << 30
     cli("stop", "timed")
     assert_queue_runs_in_order(cli)
     assert outcomes(cli) == {
@@ -136,7 +137,6 @@ def test_workloads_go_on_under_the_helpers_of_the_release(busy_host, installatio
         "next": ("failed", 5),
         "last": ("succeeded", 0),
     }
-    assert cli.json("get", "share")["grants"][0]["memory_bytes"] == 20 << 30
     assert_ran_once_and_whole(cli, "whole", "share")
     eventually(lambda: not is_running(supervisor))
     assert_nothing_is_left(cli)

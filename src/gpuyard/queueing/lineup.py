@@ -53,6 +53,11 @@ def is_overdue(waiter: Entry, now: float) -> bool:
     return turn.delays >= MOST_DELAYS or now >= turn.passed_at + OVERDUE_SECONDS
 
 
+def overdue_turn(since: float) -> Turn:
+    """Return the turn of a waiter that is to go first in its priority, whatever its owner's use."""
+    return Turn(passed_at=since, delays=MOST_DELAYS)
+
+
 def has_room_held(waiter: Entry, now: float) -> bool:
     return waiter.turn.room_tasks > 0 and now < waiter.turn.room_until < now + LONGEST_SECONDS
 

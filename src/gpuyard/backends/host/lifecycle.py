@@ -20,7 +20,6 @@ from gpuyard.executors.interface import Handle, JobSpec
 from gpuyard.ledger import claims
 from gpuyard.ledger.entries import Entry, Holder
 from gpuyard.ledger.lifelines import Lifeline
-from gpuyard.ledger.turns import Turn
 from gpuyard.model.errors import GpuyardError, InvalidField, StateError
 from gpuyard.model.statuses import (
     ENDED_STATES,
@@ -377,7 +376,7 @@ def _queued(ctx: NodeContext, again: repeats.Repeat) -> Record:
         weight=None,
         unseen_bytes={},
         idle_since=None,
-        turn=Turn(),
+        turn=again.turn,
         retries_at=time.time() + again.pause_seconds if again.pause_seconds else 0,
     )
     unmade = (

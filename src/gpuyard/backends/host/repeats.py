@@ -6,8 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuyard.backends.host.records import Need, Record
+from gpuyard.ledger.turns import Turn
 from gpuyard.model.containers import parse_restart
 from gpuyard.model.statuses import CRASH_LOOP_FAILURES, EVICTIONS, PREEMPTED, Observation, Reason
+from gpuyard.queueing.lineup import overdue_turn
 
 # The pause before another try doubles with each failure in a row, up to these.
 _LONGEST_PAUSE_SECONDS, _LONGEST_RETRY_PAUSE_SECONDS = 30, 600
@@ -22,6 +24,7 @@ class Repeat(NamedTuple):
     # Why it is queued.
     seen: Observation
     pause_seconds: float = 0
+    turn: Turn = Turn()
 
 
 def after(record: Record, end: Observation) -> Repeat | None:
@@ -108,7 +111,9 @@ def _restarted(record: Record, end: Observation) -> Repeat:
     seen = _waiting("restarting", "it will restart", end)
     if failures >= CRASH_LOOP_FAILURES:
         seen = _waiting("crash_loop", "crash loop: it will restart", end)
-    return Repeat(again, seen, _pause_seconds(failures))
+    # A server that had its cards before a shutdown gets them back, though others have used less.
+    turn = Turn() if is_own_doing else overdue_turn(record.entry.arrived_at)
+    return Repeat(again, seen, _pause_seconds(failures), turn)
 
 
 def _waiting(reason: Reason, what: str, end: Observation) -> Observation:
