@@ -14,7 +14,7 @@ TASKS = 10
 KIND = "attempt"
 # Every third task fails its first attempt. Each saves its work when it is warned.
 _TASK = f"""
-set -- "$1[$GPUYARD_TASK_ID]#$GPUYARD_ATTEMPT" "x x x" 0
+set -- "$1[$GPUYARD_TASK_ID]#$GPUYARD_ATTEMPT" "x x x x x x x x" 0
 [ $((GPUYARD_TASK_ID % 3)) = 0 -a "$GPUYARD_ATTEMPT" = 1 ] && set -- "$1" "$2" 3
 trap 'echo "warned $1" >> "$0"; exit 0' USR1
 {script(KIND, "trap 'exit 0' TERM")}
@@ -23,7 +23,7 @@ _HOOK = 'trap "" TERM; echo "hook $GPUYARD_NAME $GPUYARD_STATE" >> "$JOURNAL"'
 
 
 def sweep(yard, journal, name, card_bytes, submit):
-    """Submit one batch and wait for it. `submit` takes a job's name and its further flags."""
+    """Submit one batch and wait for it. `submit` takes a job's name and options of `Yard.run`."""
     note(journal, "batch", name, KIND, 1, card_bytes, 0, 0)
     with suppress(gpuyard.GpuyardError):
         array = yard.run(
@@ -36,11 +36,11 @@ def sweep(yard, journal, name, card_bytes, submit):
             retries=2,
             on_end=f"JOURNAL={shlex.quote(journal)}; {_HOOK}",
         )
-        submit(f"{name}-after", "--after", name, "--priority=1")
+        submit(f"{name}-after", after=name, priority=1)
         for at in range(3):
             while not (counts := array.status().tasks).running and counts.queued:
                 time.sleep(0.1)
-            submit(f"{name}-urgent{at}", "--priority=2")
+            submit(f"{name}-urgent{at}", priority=2)
         array.wait()
 
 

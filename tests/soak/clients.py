@@ -107,11 +107,13 @@ def _platform(yard, journal, name, dice):
 
 
 def _sweeper(yard, journal, name, dice):
-    def submit(job, *flags):
+    def submit(job, **options):
         note(journal, "asked", job, "local-detached", 1, CARD_BYTES, 0, 0)
         command = "sh", "-c", script("local-detached", dice.choice(TRAPS)), journal, job, "x", "0"
-        words = "run", "-d", "--name", job, *flags, "--", *command
-        answer = subprocess.run([sys.executable, "-m", "gpuyard", *words], check=False).returncode
+        answer = _REFUSED
+        with suppress(gpuyard.GpuyardError):
+            yard.run(command, name=job, **options)
+            answer = 0
         note(journal, "answer", job, answer)
 
     batches.sweep(yard, journal, name, CARD_BYTES, submit)

@@ -152,7 +152,8 @@ class Journal:
     def losses(self, statuses, excuses):
         """Yield what `ps --all` has wrong, and count in `excuses` what faults rightly cause."""
         for job in self.jobs.values():
-            status = statuses.get(job.name)
+            # A lease's status is of the lease, and not of the program that ran under it.
+            status = None if job.kind == "lease" else statuses.get(job.name)
             if status and status["state"] == "succeeded" and not job.finished:
                 yield f"{job.name} is said to have succeeded, but did not finish"
             if not job.is_accepted:

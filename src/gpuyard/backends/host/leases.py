@@ -49,7 +49,7 @@ def reserve(
         command=(),
         detached=False,
         remove_when_ended=name is None,
-        keeps_failure=True,
+        keeps_eviction=True,
         grace_seconds=ctx.settings.grace_seconds,
         terms=ctx.settings.share_terms(),
     )

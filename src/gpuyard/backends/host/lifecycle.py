@@ -23,6 +23,7 @@ from gpuyard.ledger.lifelines import Lifeline
 from gpuyard.model.errors import GpuyardError, InvalidField, StateError
 from gpuyard.model.statuses import (
     ENDED_STATES,
+    EVICTIONS,
     PREEMPTED,
     STOPPED,
     ContainerStatus,
@@ -300,7 +301,7 @@ def retire(ctx: NodeContext, files: JobFiles, record: Record) -> None:
 
             task_files.note_end(files, record)
     is_forgotten = record.remove_when_ended
-    if record.keeps_failure and record.state != "succeeded":
+    if record.keeps_eviction and record.reason in (*EVICTIONS, STOPPED.reason):
         is_forgotten = False
     # A foreground `run` is still reading the output, and removes the job itself.
     if is_forgotten and not (record.client and record.client.liveness() == "alive"):

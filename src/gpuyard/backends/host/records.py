@@ -78,8 +78,8 @@ class Record(Struct, frozen=True, kw_only=True):
     # Its foreground `gpuyard run`.
     client: ProcessId | None = None
     remove_when_ended: bool = False
-    # A lease with no name is forgotten at its release, but not if something else ended it.
-    keeps_failure: bool = False
+    # A lease with no name is forgotten when it ends, unless its owner has to learn why.
+    keeps_eviction: bool = False
     grace_seconds: float
     warn_signal: str | None = None
     # It has had that signal for its time limit.

@@ -29,7 +29,8 @@ def rerun(ctx: NodeContext, name: str, *, only_failed: bool) -> int:
         if record is None or not is_ours:
             raise GpuyardError(f"{name} is in use", "Try again.")
         if not files.has_spec():
-            raise GpuyardError(f"what {name} was submitted with is not stored", "Submit it again.")
+            cause = f"{name} has no stored command: it is a lease, or from an earlier release"
+            raise GpuyardError(cause, "Submit it again.")
         if not record.ended and not (record.array and (only_failed or position is not None)):
             raise GpuyardError(f"{name} has not ended", "Wait for it, or stop it first.")
         needs = record.needs

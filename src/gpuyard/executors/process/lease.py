@@ -65,14 +65,19 @@ class _LeaseTask(Task):
         self._id, self._owner, self._settings = known.id, known.handle.steward, settings
         self._folder, self._wake_fd = known.folder, known.wake_fd
         self._device_ids = (read_text(f"{known.folder.path}/{_DEVICES}") or "").split()
-        self._is_running = True
+        self._is_running, self._has_rebooted = True, known.has_rebooted
 
     def poll(self) -> Observation | None:
+        end = None
         # A folder that is gone with the whole state folder says nothing of the lease.
-        is_released = os.path.isdir(self._folder.path) and not self._folder.has(_DEVICES)
-        is_left = self._owner.liveness() == "dead" and not procfs.processes_of(self._id, None)
-        self._is_running = not (is_released or is_left)
-        return None if self._is_running else RELEASED
+        if os.path.isdir(self._folder.path) and not self._folder.has(_DEVICES):
+            end = RELEASED
+        elif self._has_rebooted:
+            end = Observation("failed", "the host went down while it was held", reason="shutdown")
+        elif self._owner.liveness() == "dead" and not procfs.processes_of(self._id, None):
+            end = Observation("stopped", "its process ended without releasing it")
+        self._is_running = end is None
+        return end
 
     def is_running(self) -> bool:
         return self._is_running
