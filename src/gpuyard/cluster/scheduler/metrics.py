@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from gpuyard import __version__
 from gpuyard.cluster.scheduler.extender import Extender
+from gpuyard.cluster.scheduler.waiting import Waiter
 from gpuyard.cluster.service import in_background
 from gpuyard.metrics import families, hami
 from gpuyard.metrics.endpoint import Endpoint
@@ -31,7 +32,7 @@ class SchedulerMetrics:
             nodes = list(extender.state.fleet.row_of) if extender.is_ready else []
             quotas = list(self._quota_rows()) if nodes and self._hami_names else []
         if extender.is_ready:
-            asking = (each for each in waiters if not each.is_valid or each.wish.requests)
+            asking = filter(self._asks_for_devices, waiters)
             add_waiting(page, _NO_NODE, [each.created_at for each in asking if each.created_at])
         for name in nodes:
             with extender.lock:  # One at a time, so that decisions go on.
@@ -41,6 +42,10 @@ class SchedulerMetrics:
             facts = {"namespace": namespace, "quota_name": resource, "limit": str(limit)}
             names.add(facts, resource_quota_used=used, resource_quota_limit=limit)
         return page
+
+    def _asks_for_devices(self, waiter: Waiter) -> bool:
+        with self._extender.lock:
+            return not waiter.is_valid or bool(waiter.wish.requests)
 
     def _quota_rows(self) -> Iterator[tuple[str, str, int, int]]:
         """Yield the namespace, resource, amount used and limit of the tightest of each key."""
