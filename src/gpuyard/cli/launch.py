@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 AfterStart = Callable[[Submission], int]
 # A sweep prints one for each job, and a full host has a reason for each card.
 _LONGEST_REASON = 160
+_SCRIPT_HEAD_BYTES = 8192
 # The fields of a plan that hold what the user wrote, and so may hold secrets.
 _USERS_PLAN_FIELDS = ("command", "env", "script", "containers")
 
@@ -207,7 +208,7 @@ class _Suggestions(click.Choice[str]):
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 @click.pass_obj
-def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags: Any) -> int:
+def run(options: Options, /, **flags: Any) -> int:
     """Run a command or a container on GPUs that have room, waiting for them if need be.
 
     Without --gpu-memory and --gpu-compute, it gets whole devices. What follows `docker run`
@@ -217,21 +218,37 @@ def run(options: Options, /, detach: bool, no_wait: bool, dry_run: bool, **flags
         flags = with_positional_image(flags, on=options.on)
     if not flags["command"] and not flags["image"]:
         raise InvalidInput("no command is given", "Put it after --, as in: run -- python train.py")
+    _point_to_sbatch(flags["command"], flags["workdir"])
+    with naming_flags(flags):
+        submission, after_start = submission_for(options, flags)
+        return print_plan(submission) if flags["dry_run"] else start(submission, after_start)
+
+
+def _point_to_sbatch(command: Sequence[str], folder: str | None) -> None:
+    """Say so if the command is a batch script, or an interpreter that is given one."""
+    for word in command[:3]:
+        if os.path.isfile(path := os.path.join(folder or "", word)):
+            with suppress(OSError), open(path, "rb") as file:
+                if b"\n#SBATCH" in file.read(_SCRIPT_HEAD_BYTES):
+                    say(f"run ignores the #SBATCH lines of {word}; `gpuyard sbatch` honours them")
+
+
+def submission_for(options: Options, flags: dict[str, Any]) -> tuple[Submission, AfterStart]:
+    """Plan what the flags of `run` ask for."""
 
     def inventory() -> Inventory | None:
         is_for_cluster = (options.on or options.settings().engine) == KUBERNETES
         return None if is_for_cluster else options.node_context().inventory()
 
-    with naming_flags(flags):
-        workload = workload_of(flags, inventory)
-        streams = Streams(
-            detached=detach, stdin=flags["interactive"], tty=flags["tty"], output=flags["output"]
-        )
-        how = replace(
-            _run_options(options, flags, streams, no_wait), remove_when_ended=flags["remove"]
-        )
-        submission, after_start = _planned(options, workload, how)
-        return _print_plan(submission) if dry_run else _start(submission, after_start)
+    workload = workload_of(flags, inventory)
+    streams = Streams(
+        detached=flags["detach"],
+        stdin=flags["interactive"],
+        tty=flags["tty"],
+        output=flags["output"],
+    )
+    how = _run_options(options, flags, streams, flags["no_wait"])
+    return _planned(options, workload, replace(how, remove_when_ended=flags["remove"]))
 
 
 @click.command()
@@ -269,7 +286,7 @@ def apply(
             _run_options(options, flags, Streams(detached=detach), no_wait), is_applied=True
         )
         submission, after_start = _planned(options, workload, how)
-    return _print_plan(submission) if dry_run else _start(submission, after_start)
+    return print_plan(submission) if dry_run else start(submission, after_start)
 
 
 def _planned(
@@ -314,7 +331,7 @@ def _run_options(
 ) -> RunOptions:
     selector = pairs(flags["node_selector"], "node_selector") or None
     return RunOptions(
-        env=_shells_env(),
+        env=shells_env(),
         on=options.on,
         streams=streams,
         no_wait=no_wait,
@@ -322,7 +339,7 @@ def _run_options(
     )
 
 
-def _shells_env() -> dict[str, str]:
+def shells_env() -> dict[str, str]:
     """Return the environment that the shell gave us: under the C locale Python edits its own."""
     with open("/proc/self/environ", "rb") as file:
         pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
@@ -333,7 +350,7 @@ def _shells_env() -> dict[str, str]:
     return env
 
 
-def _print_plan(submission: Submission) -> int:
+def print_plan(submission: Submission) -> int:
     from gpuyard.model.secrets import masked
 
     if submission.manifests:
@@ -396,7 +413,7 @@ class _Terminal(Report):
             self._progress.clear()
 
 
-def _start(submission: Submission, after_start: AfterStart) -> int:
+def start(submission: Submission, after_start: AfterStart) -> int:
     with closing(_Terminal()) as report:
         wait_status = submit.start(submission, report)
     if wait_status is None:

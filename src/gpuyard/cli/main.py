@@ -17,6 +17,8 @@ from gpuyard.model import errors
 _COMMAND_MODULES = {
     "run": "launch",
     "apply": "launch",
+    "sbatch": "sbatch",
+    "kernel": "kernel",
     "ps": "workloads",
     "get": "workloads",
     "logs": "exec",

@@ -1,0 +1,1 @@
+"""Slurm's batch scripts as workloads, and the commands that such scripts call."""
