@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.clients.cards import NVIDIA_CARDS
+from tests.support.cli import GPUYARD, Cli
 from tests.support.engines import Engine
 
 _CLIENTS, _LAB = os.environ.get("GPUYARD_TEST_CLIENTS"), os.environ.get("GPUYARD_TEST_LAB")
@@ -56,6 +57,14 @@ def jobs(bare_cli, clients, tmp_path):
     env |= {"PATH": f"{clients}/training/bin:{env['PATH']}", "HOME": str(tmp_path)}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     return Jobs(bare_cli)
+
+
+@pytest.fixture
+def shell(cli, jobs):
+    """A user's shell on the simulated host, with no network, and with the clients on its PATH."""
+    first, rest = cli.env["PATH"].split(":", 1)
+    cli.env["PATH"] = f"{first}:{Path(GPUYARD).parent}:{rest}"
+    return Cli(cli.folder, cli.env, [*_OFFLINE, "bash", "-ec"])
 
 
 @pytest.fixture
