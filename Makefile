@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-clients e2e e2e-engines e2e-cluster test-gpu gpu-kit soak lint bench bench-cluster bench-engines bench-limiter bench-gpu bench-kubernetes bench-top image clean
+.PHONY: demo test test-clients e2e e2e-engines e2e-cluster test-gpu gpu-kit soak lint bench bench-cluster bench-engines bench-queue bench-limiter bench-gpu bench-kubernetes bench-top image clean
 
 demo: $(VENV)/.runtime
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
@@ -65,6 +65,10 @@ bench-cluster: export OPENBLAS_NUM_THREADS = 1
 bench-cluster: $(VENV)/.test
 	$(BIN)/python -m benchmarks.decisions
 	$(BIN)/python -m benchmarks.cluster
+
+# The same folder has the job traces in jobs/.
+bench-queue: $(VENV)/.test
+	$(BIN)/python -m benchmarks.queue
 
 bench-top: $(VENV)/.test $(VENV)-nvitop/.installed
 	$(BIN)/python -m benchmarks.top $(abspath $(BIN)/gpuyard $(VENV)-nvitop/bin/nvitop)

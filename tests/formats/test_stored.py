@@ -20,8 +20,12 @@ from gpuyard.access import counters
 from gpuyard.cluster.config import read_config
 from gpuyard.executors.engine.prepare import target_of
 from gpuyard.executors.interface import JobSpec
+from gpuyard.inputs.settings import Settings
+from gpuyard.ledger.folder import StateFolder
+from gpuyard.ledger.ledger import Ledger
 from gpuyard.system.procfs import boot_id
 from tests.cluster.conftest import Scheduling
+from tests.support.cli import read_when_written
 from tests.support.metrics import Scrape
 from tests.support.mig import MigCard
 from tests.support.pods import pod
@@ -44,7 +48,7 @@ def restore_workloads(cli, samples, active):
     (own / "active").mkdir()
     for name in active:
         (own / "active" / name).touch()
-    for path in samples.glob("workloads/*/*"):
+    for path in filter(Path.is_file, samples.glob("workloads/**/*")):
         (own / path.parent.relative_to(samples)).mkdir(parents=True, exist_ok=True)
         (own / path.relative_to(samples)).write_bytes(as_ours(path.read_bytes()))
     cli.env["GPUYARD_SIMULATE"] = "a100-mig"
@@ -73,6 +77,37 @@ def test_version_1_ledger_and_records(rebooted):
     assert rebooted("logs", "ended").stdout == "goodbye\n"
     found = {s["name"]: (s["state"], s["exit_code"]) for s in rebooted.json("ps", "--all")}
     assert found == {"ended": ("failed", 3), "holder": ("failed", None), "queued": ("succeeded", 0)}
+
+
+def test_version_1_hours_are_kept_and_count_toward_fair_share(rebooted):
+    (path,) = rebooted.in_state("ledger.db")
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("CREATE TABLE hours (uid, day, gpu_seconds, PRIMARY KEY (uid, day))")
+        connection.execute(
+            "INSERT INTO hours VALUES (7, ?, 7200)", (int(time.time()) // 86400 - 7,)
+        )
+    assert {x["uid"]: x["gpu_hours"] for x in rebooted.json("ps", "--hours")}[7] == 2
+    ledger = Ledger(StateFolder(Settings(home=rebooted.env["GPUYARD_HOME"], simulate="a100-mig")))
+    assert 3200 < ledger.read().standings[7].used_at(time.time()) <= 3600
+
+
+def test_version_2_ledger_with_an_array_a_held_task_a_hook_and_a_dependant(bare_cli):
+    cli, state = (
+        bare_cli,
+        restore_workloads(bare_cli, V2 / "pipeline", ("sweep", "sweep[1]", "eval")),
+    )
+    (state / "ledger").mkdir()
+    with closing(sqlite3.connect(state / "ledger/ledger.db")) as connection:
+        connection.executescript(as_ours((V2 / "ledger.sql").read_bytes()).decode())
+    assert cli.states() == {"sweep": "queued", "eval": "queued"}
+    assert cli.json("get", "sweep[1]")["message"] == "held by its owner: later"
+    assert cli.json("ps", "--hours")[0]["gpu_hours"] > 0
+    cli("release", "sweep[1]")
+    assert cli("logs", "-f", "eval").stdout == "done\n"
+    assert cli.json("get", "eval")["time_limit_seconds"] == 3600
+    assert cli("logs", "sweep").stdout.splitlines()[1::2] == ["a b", "c", "d"]
+    hook_log = state / f"users/{os.geteuid()}/workloads/sweep/hook.log"
+    assert read_when_written(hook_log) == "sweep succeeded"
 
 
 def test_version_2_record_keeps_its_reason_and_a_log_for_each_attempt(rebooted_v2):

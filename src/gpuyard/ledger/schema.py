@@ -67,8 +67,8 @@ def _to_version_2(connection: sqlite3.Connection) -> None:
     entries = (msgspec.json.decode(data, type=Entry) for (data,) in stored)
     connection.executemany(PUT_ENTRY, map(row_of, entries))
     standings: dict[int, Standing] = {}
-    hours = connection.execute("SELECT * FROM hours ORDER BY day").fetchall()
-    for uid, day, gpu_seconds in msgspec.convert(hours, list[tuple[int, int, float]]):
+    query = "SELECT CAST(uid AS INT), CAST(day AS INT), total(gpu_seconds) FROM hours GROUP BY 2, 1"
+    for uid, day, gpu_seconds in connection.execute(query).fetchall():
         standings[uid] = standings.get(uid, Standing()).with_use(gpu_seconds, day * DAY_SECONDS)
     for uid, standing in standings.items():
         connection.execute(PUT_STANDING, (uid, msgspec.json.encode(standing).decode()))

@@ -1,0 +1,18 @@
+PRAGMA user_version = 2;
+BEGIN TRANSACTION;
+CREATE TABLE entries (id TEXT PRIMARY KEY, entry TEXT NOT NULL, owner_uid INTEGER, name TEXT, line TEXT, place REAL);
+INSERT INTO "entries" VALUES('f89ba33b088c2427','{"id":"f89ba33b088c2427","name":"sweep[1]","owner_uid":0,"arrived_at":1798726878.8827586,"requests":[{"memory_bytes":8589934592,"steps":{"scores":["numa","binpack"]}}],"holder":{"lifeline":"supervisor-0-8886d36f","durable":true},"may_restart":true,"preemptible":true,"notice_seconds":20.0,"is_held":true,"array_id":"bc2cafc809f72bfd","turn":{}}',0,'sweep[1]','supervisor-0-8886d36f 9e2dbf4a',1.79872687888275861745e+09);
+INSERT INTO "entries" VALUES('4d4f4f035898514d','{"id":"4d4f4f035898514d","name":"eval","owner_uid":0,"arrived_at":1798726879.121198,"requests":[{"memory_bytes":8589934592,"steps":{"scores":["numa","binpack"]}}],"holder":{"lifeline":"supervisor-0-8886d36f","durable":true},"time_limit_seconds":3600.0,"notice_seconds":10.0,"millicores":1000,"dependencies":1}',0,'eval','supervisor-0-8886d36f 0a2398eb',1.7987268791211979389e+09);
+INSERT INTO "entries" VALUES('bc2cafc809f72bfd','{"id":"bc2cafc809f72bfd","name":"sweep","owner_uid":0,"arrived_at":1798726878.8827586,"requests":[{"memory_bytes":8589934592,"steps":{"scores":["numa","binpack"]}}],"holder":{"lifeline":"supervisor-0-8886d36f","durable":true},"may_restart":true,"preemptible":true,"notice_seconds":20.0,"tasks_left":0,"tasks":{"queued":1,"running":0,"succeeded":2,"failed":0,"stopped":0},"turn":{}}',0,'sweep','',1.79872687888275861745e+09);
+CREATE TABLE history (number INTEGER PRIMARY KEY, entry_id TEXT, ended_at REAL, ended TEXT NOT NULL);
+INSERT INTO "history" VALUES(1,'89177f5568e583c6',1.79872687861480188373e+09,'{"uid":0,"name":"sleep-2ac0fd","began_at":1798726877.5980036,"ended_at":1798726878.614802,"cards":{"GPU-c4c82730-7502-4f84-942a-70eec5e8b333":"3"},"gpu_seconds":0.120745,"run_seconds":1.016798,"wait_seconds":0.004,"longest_wait_seconds":0.004,"booked_memory_bytes":10200547328}');
+INSERT INTO "history" VALUES(2,'12f567a5a4bebf24',1.79872687933749675747e+09,'{"uid":0,"name":"gate","began_at":1798726878.741023,"ended_at":1798726879.3374968,"cards":{"GPU-c4c82730-7502-4f84-942a-70eec5e8b333":"4"},"gpu_seconds":0.579698,"run_seconds":0.596474,"wait_seconds":0.006,"longest_wait_seconds":0.006,"devices":4,"booked_memory_bytes":83483426816}');
+INSERT INTO "history" VALUES(3,'5a6429818941a812',1.7987268793641879559e+09,'{"uid":0,"name":"sweep[0]","began_at":1798726879.3427503,"ended_at":1798726879.364188,"cards":{"GPU-c4c82730-7502-4f84-942a-70eec5e8b333":"3"},"gpu_seconds":0.002546,"run_seconds":0.021438,"wait_seconds":0.46,"longest_wait_seconds":0.46,"booked_memory_bytes":10200547328,"preemptible":true}');
+INSERT INTO "history" VALUES(4,'96d31cf487d6a03c',1.79872687957795095439e+09,'{"uid":0,"name":"sweep[2]","began_at":1798726879.5688303,"ended_at":1798726879.577951,"cards":{"GPU-c4c82730-7502-4f84-942a-70eec5e8b333":"3"},"gpu_seconds":0.001083,"run_seconds":0.009121,"wait_seconds":0.003,"longest_wait_seconds":0.003,"booked_memory_bytes":10200547328,"preemptible":true}');
+CREATE TABLE hours (uid INTEGER, day INTEGER, gpu_seconds REAL, PRIMARY KEY (uid, day)) WITHOUT ROWID;
+INSERT INTO "hours" VALUES(0,20818,7.04071468114852883068e-01);
+CREATE TABLE standings (uid INTEGER PRIMARY KEY, standing TEXT NOT NULL);
+INSERT INTO "standings" VALUES(0,'{"gpu_seconds":0.7022565043584982,"as_of":1798726879.577951,"runs":[[1,1.0167982578277588],[-1,0.5964736938476562],[1,0.021437644958496094],[1,0.009120702743530273]],"last_began_at":1798726879.5688303}');
+CREATE INDEX entries_by_line ON entries (line, place);
+CREATE INDEX entries_by_name ON entries (name, owner_uid, line);
+COMMIT;
