@@ -60,8 +60,9 @@ def _detail(status: Status) -> str:
 
 def _row(status: Status) -> tuple[str, ...]:
     grants = status.grants
+    job_name = status.labels.get("job-name")  # A batch job's own name is a number.
     return (
-        status.full_name,
+        f"{status.full_name} ({job_name})" if job_name else status.full_name,
         status.owner,
         status.state,
         _duration(status),
