@@ -28,6 +28,7 @@ def test_arrays_run_each_task_with_its_text_and_its_retries(cli, kube):
     cli(*RUN, "-d", "--name", "each", "--each", "tasks", "--retries", "1", "sh", "-c", script)
     second_try = "sh", "-c", 'echo try $GPUYARD_ATTEMPT; [ "$GPUYARD_ATTEMPT" = 2 ]'
     cli(*RUN, "-d", "--name", "one", "--retries", "3", *second_try)
+    cli(*RUN, "-d", "--name", "typo", "--array", "0-1", "--pull", "never", "--image", "absent")
     cli(*RUN, "-d", "--name", "halts", "--array", "0-9%1", "--max-failures", "1", "false")
     share = "run", *ON, "--image", IMAGE, "--gpu-memory", "1Gi", "--name", "steps"
     shown = cli(
@@ -36,6 +37,9 @@ def test_arrays_run_each_task_with_its_text_and_its_retries(cli, kube):
     assert "2 succeeded" in shown.stderr
     assert cli("logs", "steps[20]").stdout == f"20 {1 << 30}\n"
     assert "no workload named steps[1]" in cli("get", *ON, "steps[1]", status=None).stderr
+
+    assert "cannot pull" in cli("wait", "typo", status=125).stderr
+    cli("rm", "-f", "typo")
 
     assert cli("logs", "-f", "one").stdout.endswith("try 2\n")
     assert cli("logs", "--previous", "one").stdout == "try 1\n"

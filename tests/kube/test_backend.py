@@ -309,10 +309,12 @@ def stock_node(kube):
         kube.http.post("/api/v1/nodes", json=node).raise_for_status()
 
     classes = "/apis/node.k8s.io/v1/runtimeclasses"
-    kube.http.post(classes, json={"metadata": {"name": "nvidia"}, "handler": "nvidia"})
+    # The chart has made a stand-in, which the vendor's operator would take over.
+    eventually(lambda: kube.http.get(f"{classes}/nvidia").is_success)
+    kube.patch(f"{classes}/nvidia", {"metadata": {"labels": None}}).raise_for_status()
     yield make
     kube.http.delete("/api/v1/nodes", params={"labelSelector": "test=stock"})
-    kube.http.delete(f"{classes}/nvidia")
+    kube.patch(f"{classes}/nvidia", {"metadata": {"labels": {"gpuyard.io/stand-in": ""}}})
 
 
 def test_a_vendors_plugin_slices_and_plain_variables(cli, kube, stock_node):

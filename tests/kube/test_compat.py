@@ -47,14 +47,13 @@ def test_containers_on_one_card_and_an_image_that_is_missing(kube):
         resources=api.ContainerResources(**{"nvidia.com/devices": "0,1"}),
         ports=[api.ContainerPort(80)],
     )
-    api.create_workload(
-        api.KubernetesWorkloadPlan(
-            name="w",
-            containers=[container],
-            service_type="NodePort",
-            resource_injection_policy="Env",
-        )
+    plan = api.KubernetesWorkloadPlan(
+        name="w", containers=[container], service_type="NodePort", resource_injection_policy="Env"
     )
+    with pytest.raises(api.OperationError, match="hides the devices"):
+        api.create_workload(plan)
+    container.execution = api.ContainerExecution(privileged=True)
+    api.create_workload(plan)
     eventually(lambda: api.get_workload("w").state == "Failed")
     status = api.get_workload("w")
     assert status.state_message.startswith("cannot pull") and status.namespace == kube.namespace

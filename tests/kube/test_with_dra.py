@@ -192,6 +192,14 @@ def test_run_finds_dra_by_itself(cli, kube):
     eventually(lambda: not kube.leftovers())
 
 
+def test_each_task_of_an_array_gets_a_claim_of_its_own(cli, kube):
+    run = "run", "--on", "kubernetes", "--image", IMAGE, "--gpu-memory", "1Gi", "--name", "sweep"
+    assert "only the webhook" in cli(*run, "--array", "1-2", "true", status=2).stderr
+    cli(*run, "--array", "0-1", "sh", "-c", "echo $GPUYARD_TASK_ID $GPUYARD_MEMORY_BYTES")
+    assert cli("logs", "sweep").stdout.splitlines()[1::2] == [f"0 {GIB}", f"1 {GIB}"]
+    cli("rm", "sweep")
+
+
 def test_a_pods_claims_have_one_gate_and_their_use_outlasts_them(cli, kube, standins, cards):
     scripts = (f"stat -c %i /.gpuyard/gate; {each}" for each in (MODEST, GREEDY))
     run_two_containers(cli, standins, cards, scripts)

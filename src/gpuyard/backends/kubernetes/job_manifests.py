@@ -119,7 +119,8 @@ def _text_maps(texts: Sequence[str], job: Json) -> Iterator[tuple[int, Json]]:
 
 def first_pod(job: Json) -> Json:
     """Return a pod such as the Job's controller will make first."""
-    template, name = job["spec"]["template"], job["metadata"]["name"]
-    meta = template["metadata"] | {"generateName": f"{name}-0-"}
-    meta["annotations"] = meta["annotations"] | {INDEX: "0"}
+    template = job["spec"]["template"]
+    meta = template["metadata"] | {
+        "annotations": template["metadata"]["annotations"] | {INDEX: "0"}
+    }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": template["spec"]}

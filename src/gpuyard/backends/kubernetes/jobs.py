@@ -12,9 +12,8 @@ from gpuyard.backends.kubernetes.job_status import STOPPED_TASK, OwnJob, job_sta
 from gpuyard.backends.kubernetes.naming import JOB, STOPPED, WORKLOAD, Json
 from gpuyard.backends.kubernetes.pods import LIVE, PATIENCE_SECONDS, Pods
 from gpuyard.backends.kubernetes.status import OwnPod
-from gpuyard.backends.kubernetes.tasks import ATTEMPT_VARIABLE, FAILURES, INDEX, TASKS, TaskMap
+from gpuyard.backends.kubernetes.tasks import ATTEMPT_VARIABLE, FAILURES, INDEX, TaskMap
 from gpuyard.clients.kube.api import MERGE_PATCH
-from gpuyard.clients.kube.objects import Metadata, Pod
 from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField
 from gpuyard.model.statuses import Status
 
@@ -58,14 +57,10 @@ class Jobs:
 
     def check(self, manifest: Json) -> None:
         """Raise what the server would refuse of the Job's pods, which it would take in silence."""
-        given = first_pod(manifest)
-        try:
-            answer = self._api.create(f"{self.pods.path('Pod')}?dryRun=All", given, Pod)
-        except ClusterError as error:
-            if "exceeded quota" in error.cause:  # Its controller tries until there is room.
-                return
-            raise
-        tasks = TaskMap.of(Metadata(annotations={TASKS: given["metadata"]["annotations"][TASKS]}))
+        # If a quota is full, the controller tries until there is room.
+        if not (answer := self.pods.as_admitted(first_pod(manifest))):
+            return
+        tasks = TaskMap.of(answer.metadata)
         if tasks.needs_webhook and ATTEMPT_VARIABLE not in answer.spec.containers[0].variables:
             raise InvalidField(
                 "each" if tasks.texts else "array",

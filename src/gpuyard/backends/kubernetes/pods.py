@@ -149,6 +149,17 @@ class Pods:
                 ):
                     raise
 
+    def as_admitted(self, manifest: Json) -> OwnPod | None:
+        """Return the pod as webhooks would leave it, or None if a full quota hides that."""
+        unnamed = manifest["metadata"] | {"name": "", "generateName": "gpuyard-"}
+        path = f"{self.path('Pod')}?dryRun=All"
+        try:
+            return self.api.create(path, manifest | {"metadata": unnamed}, OwnPod)
+        except ClusterError as error:
+            if "exceeded quota" not in error.cause:
+                raise
+        return None
+
     def _check_is_ours(self, manifest: Json) -> None:
         kind, meta = manifest["kind"], manifest["metadata"]
         found = self.api.get(self.path(kind, meta["name"]), Object)

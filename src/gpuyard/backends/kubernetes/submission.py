@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from gpuyard.access.injection import NO_RUNTIME_DEVICES
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.interface import Change, Plan, Report, RunOptions, Submission, WorkloadHandle
 from gpuyard.backends.kubernetes import contexts, manifests, previous_log, validate
@@ -339,6 +340,7 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
             [x for x in submission.manifests[1:] if (x["kind"], x["metadata"]["name"]) in expected],
         )
         return
+    _check_variables(pods, submission.manifests[0])
     if old or len(submission.manifests) > 1:
         pods.check(submission.manifests, replacing=old is not None)
     saved_log = None
@@ -369,6 +371,26 @@ def _start(submission: PodSubmission, change: Change, report: Report) -> None:
         report.note(
             f"this host has a {submission.short_name} too, so reach this one with --on kubernetes"
         )
+
+
+def _check_variables(pods: Pods, manifest: Json) -> None:
+    """Refuse a pod that names devices by a variable that the chart's webhook would empty."""
+    named = {
+        (container["name"], each["name"]): each.get("value")
+        for container in (
+            *manifest["spec"].get("initContainers", ()),
+            *manifest["spec"]["containers"],
+        )
+        for each in container.get("env", ())
+        if each.get("value") != NO_RUNTIME_DEVICES.get(each["name"], each.get("value"))
+    }
+    if named and (answer := pods.as_admitted(manifest)):
+        for container, variable in named:
+            if answer.container(container).variables.get(variable) != named[container, variable]:
+                problem = f"gpuyard's chart hides the devices that {variable} names on that node"
+                raise InvalidField(
+                    "cluster_devices", problem, "Leave it at auto, which books them."
+                )
 
 
 def _final_log(submission: PodSubmission, old: OwnPod) -> Json | None:
