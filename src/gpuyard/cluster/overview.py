@@ -224,12 +224,19 @@ class Look:
     def beside(self, own: Sequence[Status]) -> list[Status]:
         """Return what `ps` lists: these of the caller's namespace, and all else with devices."""
         running = (x for x in self.statuses if x.state != "queued" and not x.array)
-        # A local job may have a pod's name, and so may another node's.
-        found = {
-            (x.full_name, None if x.backend == KUBERNETES else x.node): x
-            for x in (*own, *running, *self.arrays, *self.queue())
-        }
+        found = {_key(status): status for status in (*running, *self.arrays, *self.queue())}
+        for status in own:
+            # It has its claims and its use, which this look has not read.
+            seen = found.get(_key(status), status)
+            is_known = status.grants and not status.tasks
+            grants = self._labelled(status).grants if is_known else seen.grants
+            found[_key(status)] = replace(status, grants=grants, queue_position=seen.queue_position)
         return sorted(found.values(), key=lambda status: status.submitted_at)
+
+
+def _key(status: Status) -> tuple[str, str | None]:
+    """Tell statuses apart. A local job may have a pod's name, and so may another node's."""
+    return status.full_name, None if status.backend == KUBERNETES else status.node
 
 
 def _as_any_pod(pod: OwnPod, request: str) -> Status:
