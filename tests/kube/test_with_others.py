@@ -207,9 +207,13 @@ def test_an_upgrade_a_move_node_by_node_and_an_uninstall(installed, released_cha
     eventually(lambda: not marks_on(kube, "node2"))
     assert (identities(kube, "high"), bool(files_on(kube, "node2"))) == (running, True)
     move(kube, "node2")
+    hard = {"hard": {"limits.nvidia.com/gpumem": "1k", "requests.nvidia.com/gpucores": "10"}}
+    kube.create({"kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": hard})
+    eventually(lambda: "gpuyard.io/used" in str(kube.get(kube.path("resourcequotas", "q"))))
     kube.clear()
-    kube.until_served()
+    eventually(lambda: marks_on(kube, "node2"))
     kube.uninstall()
+    assert "annotations" not in kube.get(kube.path("resourcequotas", "q"))["metadata"]
     assert_nothing_is_left(kube)
     for name in HOSTS:
         move(kube, name, None)

@@ -14,8 +14,8 @@ metadata:
   {{- include "gpuyard.metadata" $self | nindent 2 }}
   annotations: {{ $hook }}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [list]}
-  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes/status, resourcequotas/status], verbs: [patch]}
   - apiGroups: [apps, coordination.k8s.io, admissionregistration.k8s.io]
     resources: [daemonsets, deployments, leases, mutatingwebhookconfigurations]
     resourceNames: [{{ $prefix }}-agent, {{ $prefix }}-scheduler, {{ $prefix }}-webhook]

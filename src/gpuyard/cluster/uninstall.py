@@ -3,10 +3,11 @@
 import time
 
 from gpuyard.backends.kubernetes.annotations import DEVICES
-from gpuyard.clients.kube.api import Api
-from gpuyard.clients.kube.objects import Node, segment
+from gpuyard.clients.kube.api import MERGE_PATCH, Api
+from gpuyard.clients.kube.objects import Node, Quota, segment
 from gpuyard.cluster.marks import Marker, Marks
 from gpuyard.cluster.scheduler.installation import WEBHOOKS
+from gpuyard.cluster.scheduler.quotas import USED
 from gpuyard.cluster.service import log
 from gpuyard.model.errors import ClusterError
 
@@ -37,6 +38,20 @@ def uninstall(api: Api, namespace: str, name: str) -> None:
             Marker(node).patch(node, Marks()).send(api, node.metadata.name)
 
     api.list_into("/api/v1/nodes", {}, Node, clear)
+    api.list_into("/api/v1/resourcequotas", {}, Quota, lambda quota: _clear_quota(api, quota))
+
+
+def _clear_quota(api: Api, quota: Quota) -> None:
+    """Remove the use that the scheduler has shown. Kubernetes counts no such `limits.` key."""
+    meta = quota.metadata
+    used = [key for key in quota.status.used if key.startswith("limits.") and "/" in key]
+    if used or USED in meta.annotations:
+        path = f"/api/v1/namespaces/{segment(meta.namespace)}/resourcequotas/{segment(meta.name)}"
+        change = {
+            "metadata": {"annotations": {USED: None}},
+            "status": {"used": dict.fromkeys(used)},
+        }
+        api.call("PATCH", f"{path}/status", change, content_type=MERGE_PATCH)
 
 
 def _found(api: Api, method: str, path: str, body: object = None) -> bool:
