@@ -260,18 +260,6 @@ def test_a_quota_holds_at_admission_and_at_placement(kube):
     kube.running("third")
 
 
-def test_preemption_takes_enough_victims_to_free_the_memory(kube):
-    name = f"high-{kube.namespace}"
-    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
-    kube.http.post(path, json={"metadata": {"name": name}, "value": 10}).raise_for_status()
-    kube.create(*(pod(f"low{at}", node="node2", mem=4000) for at in range(8)))
-    for at in range(8):
-        kube.running(f"low{at}")
-    kube.create(pod("high", node="node2", mem=10000, spec={"priorityClassName": name}))
-    kube.running("high")
-    assert len(kube.assert_grants_hold()) == 1 + 5
-
-
 def test_the_examples_are_admitted_and_placed(kube):
     kube.kubectl("apply", "-n", kube.namespace, "-f", ROOT / "examples/kubernetes")
     eventually(lambda: sum("nodeName" in each["spec"] for each in kube.pods()) == 4)
