@@ -4,7 +4,7 @@ from contextlib import suppress
 import httpx2
 import pytest
 
-from gpuyard.cluster.config import Choosing, Config, Defaults
+from gpuyard.cluster.config import Autoscaler, Choosing, Config, Defaults
 from tests.cluster.conftest import free_port
 from tests.support.cli import eventually
 from tests.support.kube import ROOT
@@ -75,5 +75,7 @@ def test_a_malformed_kubeconfig_is_named_and_spares_local_runs(no_cluster, tmp_p
 
 def test_the_manual_has_every_field():
     page = (ROOT / "docs/kubernetes.md").read_text()
-    fields = [name for kind in (Config, Choosing, Defaults) for name in kind.__struct_fields__]
+    fields = [
+        name for kind in (Config, Autoscaler, Choosing, Defaults) for name in kind.__struct_fields__
+    ]
     assert [name for name in fields if f"`{name}`" not in page] == []
