@@ -1,0 +1,64 @@
+"""`report`."""
+
+import time
+from datetime import datetime, timedelta
+
+import click
+
+from gpuyard.cli.common import Options
+from gpuyard.model.errors import InvalidField, InvalidInput, quote
+from gpuyard.model.units import parse_duration
+
+_WEEK_SECONDS = 7 * 86400
+_EXAMPLES = "Write a time ago, such as 7d or 12h, or a local one, such as 2026-03-01T09:30."
+
+
+@click.command()
+@click.option(
+    "--since", metavar="7d|DATE", help="A time ago, or a local date or time. Default: 7d."
+)
+@click.option(
+    "--until", metavar="1d|DATE", help="The same, with all of a date's day. Default: now."
+)
+@click.option("--jobs", "lists_jobs", is_flag=True, help="List each booking instead of each user.")
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "json", "csv", "trace"]),
+    default="table",
+    help="`trace` is for `replay --jobs`.",
+)
+@click.pass_obj
+def report(
+    options: Options, since: str | None, until: str | None, lists_jobs: bool, output_format: str
+) -> None:
+    """Sum up GPU-hours, their use and waiting time by user."""
+    from gpuyard.cli import report_tables
+    from gpuyard.ledger.periods import read_period
+
+    ctx, now = options.reconciled_context(), time.time()
+    until_at = now if until is None else min(_moment(until, "--until", now, is_end=True), now)
+    since_at = until_at - _WEEK_SECONDS if since is None else _moment(since, "--since", now)
+    if since_at >= until_at:
+        end = "now" if until_at == now else "--until"
+        raise InvalidInput(f"--since is not before {end}", _EXAMPLES)
+    period = read_period(ctx.folder, max(since_at, 0), max(until_at, 0))
+    report_tables.warn_if_forgotten(since_at)
+    if output_format == "trace":
+        report_tables.print_trace(period)
+    elif lists_jobs:
+        report_tables.print_jobs(period, output_format)
+    else:
+        report_tables.print_users(period, output_format, simulated=bool(ctx.settings.simulate))
+
+
+def _moment(text: str, option: str, now: float, *, is_end: bool = False) -> float:
+    text = text.strip()
+    try:
+        if not text[:4].isdecimal() or "-" not in text:
+            return now - parse_duration(text, option)
+        moment = datetime.fromisoformat(text)
+        is_whole_day = is_end and len(text) == len("2026-03-01")
+        return (moment + timedelta(days=is_whole_day)).timestamp()
+    except (ValueError, OverflowError):
+        raise InvalidField(option, f"{quote(text)} is not a time", _EXAMPLES) from None
