@@ -37,6 +37,7 @@ _COMMAND_MODULES = {
     "topology": "hardware",
     "snapshot": "hardware",
     "metrics": "metrics",
+    "web": "web",
     "report": "report",
     "doctor": "doctor",
     "selftest": "selftest",

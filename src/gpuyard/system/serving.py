@@ -72,15 +72,23 @@ class _Server(ThreadingHTTPServer):
             log.warning("cannot answer a request: %r", error)
 
 
-def answer_gets(opened: socket.socket, answer: Callable[[str, str], Reply]) -> None:
-    """Serve GET requests for ever. `answer` gets the path and the accepted encodings."""
+def answer_gets(
+    opened: socket.socket,
+    answer: Callable[[str, str], Reply],
+    refusal: Callable[[str], Reply | None] = lambda host: None,
+) -> None:
+    """Serve GET requests for ever. `answer` gets the path and the accepted encodings.
+
+    `refusal` gets the Host header first, and may answer instead.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         timeout = _IDLE_SECONDS
 
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
-            status, headers, body = answer(path, self.headers.get("Accept-Encoding", ""))
+            refused = refusal(self.headers.get("Host", ""))
+            status, headers, body = refused or answer(path, self.headers.get("Accept-Encoding", ""))
             self.send_response(status)
             for name, value in {**headers, "Content-Length": str(len(body))}.items():
                 self.send_header(name, value)

@@ -1,0 +1,254 @@
+"""The page, in headless Chromium."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from msgspec.structs import replace
+from playwright.sync_api import expect
+
+from gpuyard.backends.kubernetes.status import OwnPod
+from gpuyard.cluster.config import Config
+from gpuyard.cluster.overview import Look
+from gpuyard.model.statuses import TaskCounts
+from tests.cluster.conftest import decoded
+from tests.support.cli import Cli
+from tests.support.pods import pod
+from tests.web.ledgers import HOUR
+from tests.web.scene import BOB, MARKED, USERS
+
+expect.set_options(timeout=10_000)
+MARKUP = '<img src=x onerror="window.hit=1"><script>window.hit=1</script>'
+STICKING_OUT = """[...document.querySelectorAll("body *")]
+    .filter(x => x.getBoundingClientRect().right > innerWidth && !x.closest(".bar, thead"))
+    .map(x => x.className || x.tagName)"""
+
+
+@pytest.fixture
+def visit(island, cli):
+    """Open the page of a new server. A script's error or a foreign request fails the test."""
+    context, faults = island.browser.new_context(locale="en-GB", timezone_id="Asia/Kolkata"), []
+
+    def open_page(*flags, **options):
+        server, page = island.serve(cli, *flags, **options), context.new_page()
+        page.server = server
+        page.set_viewport_size({"width": 1360, "height": 900})
+        page.on("pageerror", faults.append)
+        page.on("request", lambda sent: sent.url.startswith(server.url) or faults.append(sent.url))
+        page.goto(server.url)
+        page.wait_for_selector("#week, #problem .notice")
+        return page
+
+    yield open_page
+    context.close()
+    assert faults == []
+
+
+def card(page, label):
+    return page.locator("#now .card", has=page.get_by_role("heading", name=label, exact=True))
+
+
+def row(page, label):
+    return page.locator("#timeline").get_by_role("group", name=label, exact=True)
+
+
+def texts(locator):
+    return [" ".join(text.split()) for text in locator.all_inner_texts()]
+
+
+def test_a_busy_host_shows_its_cards_timeline_queue_and_week(busy, visit, cli):
+    page = visit()
+    assert texts(page.locator(".tile b")) == ["0", "534", "5", "1"]
+    assert texts(card(page, "GPU 2").locator(".figures dd")) == [
+        "34 GiB",
+        "22 GiB",
+        "0 GiB",
+        "24 GiB",
+    ]
+    assert texts(card(page, "GPU 2").locator("li")) == [
+        "bob embeddings 24 GiB",
+        "dara eval-suite 32 GiB",
+    ]
+    assert "Outside 22 GiB" in texts(card(page, "GPU 6"))[0]
+    assert re.match(r"eve notebook Idle 1 h 4\d min", texts(page.locator(".card.idle li"))[0])
+
+    now_x = page.locator(".now").bounding_box()["x"] + 1
+    hour_px = row(page, "GPU 0").locator(".track").bounding_box()["width"] / 24
+
+    def hours(bar):
+        box = bar.bounding_box()
+        return [round((x - now_x) / hour_px, 1) for x in (box["x"], box["x"] + box["width"])]
+
+    ran, runs, waits = (row(page, "GPU 0").locator(x).last for x in (".ended", ".running", ".firm"))
+    assert [hours(ran)[1], hours(runs), hours(waits)] == [
+        -5,
+        [-5, pytest.approx(3, abs=0.2)],
+        pytest.approx([3, 8], abs=0.2),
+    ]
+    assert re.search(
+        r"dara ablation.*Starts by .*\(firm\)", waits.get_attribute("aria-label"), re.S
+    )
+    assert "(a guess)" in row(page, "GPU 7").locator(".running").get_attribute("aria-label")
+    user_and_colour = "[x.querySelector('b').textContent, x.style.getPropertyValue('--user')]"
+    colours = page.locator(".bar:not(.closed)").evaluate_all(
+        f"all => all.map(x => {user_and_colour})"
+    )
+    assert len(set(map(tuple, colours))) == len({colour for _, colour in colours}) == 5
+
+    waiting = [x["name"] for x in sorted(cli.json("ps"), key=lambda x: x["queue_position"] or 99)]
+    assert [text.split()[0] for text in texts(page.locator("td.job"))][:4] == waiting[:4]
+    assert "at most 2 may run at once" in texts(page.locator("td.why"))[1]
+    assert "34 of 40" in texts(page.locator(".array"))[0]
+    assert "31 succeeded 3 failed 2 running 4 queued" in texts(page.locator(".array"))[0]
+
+    total = cli.json("report")["total"]
+    shown = texts(page.locator(".totals tbody tr").last.locator(".figure"))
+    assert float(shown[0]) == pytest.approx(total["booked_gpu_hours"], abs=1)
+    assert (shown[1].split()[0], shown[3]) == (f"{total['used_gpu_hours']:.0f}", str(total["jobs"]))
+
+
+def test_names_stay_text_and_fit_a_phone(busy, visit):
+    names = MARKUP, "W" * 5000, "\u202eevil\x1b[2J", "__proto__"
+    with busy.table() as table:
+        for at, name in enumerate(names):
+            table.put(busy.entry(MARKED, name, [2], share_gib=1))
+            table.put(waiter := busy.entry(MARKED, name + "2", 8))
+            table.put(replace(waiter, id=f"array-{at}", tasks=TaskCounts(queued=1), tasks_left=1))
+            busy.ran(MARKED, name, [6], busy.now - (at + 1) * HOUR, HOUR)
+    page = visit()
+    page.locator("#timeline .bar.running", has_text="onerror").focus()
+    for place in ("#now", "#timeline", ".queue", ".arrays", "#tip"):
+        text = page.locator(place).text_content()
+        assert '<img src=x onerror="window.hit=1">' in text
+        assert USERS[MARKED] in text
+        assert "\u202e" not in text
+    assert USERS[MARKED] in page.locator("#week").text_content()
+    assert (page.locator("main :is(img, script)").count(), page.evaluate("window.hit")) == (0, None)
+    page.keyboard.press("Escape")
+    for width in (1360, 870, 390, 320):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(STICKING_OUT) == [], width
+
+
+def test_it_updates_by_itself_and_keeps_the_keyboards_place(busy, visit):
+    page = visit()
+    focused, keys = page.locator(":focus"), page.keyboard
+    page.get_by_role("button", name="10 d").focus()
+    keys.press("Tab")
+    expect(page.locator("#tip")).to_contain_text("ann pretrain-7b")
+    for key, title in (("ArrowRight", "ablation"), ("ArrowLeft", "7b"), ("ArrowDown", "7b")):
+        keys.press(key)
+        expect(focused).to_contain_text(title)
+    place = focused.get_attribute("data-key")
+    assert place.startswith("GPU 1 ")
+    with busy.table() as table:
+        busy.ran(BOB, "earlier", [1], busy.now - 8.5 * HOUR, HOUR)
+        table.put(busy.entry(BOB, "newcomer", 8))
+    expect(page.locator(".queue")).to_contain_text("newcomer")
+    assert focused.get_attribute("data-key") == place
+    keys.press("Tab")
+    assert focused.evaluate("x => x.closest('section').id") == "queue"
+
+    page.get_by_role("button", name="bob", exact=True).press("Enter")
+    assert set(texts(page.locator("td.owner .user"))) == {"bob"}
+    page.get_by_role("button", name="1 h", exact=True).press("Space")
+    page.reload()
+    expect(page.locator("[aria-pressed=true]")).to_have_text(["bob", "1 h"])
+
+
+def test_axe_finds_nothing_in_light_or_dark_and_patterns_stand_for_colours(busy, visit):
+    page, backgrounds = visit(), set()
+    for scheme, width in (("light", 1360), ("dark", 390)):
+        page.emulate_media(color_scheme=scheme)
+        page.set_viewport_size({"width": width, "height": 800})
+        found = Axe().run(page)
+        assert found.violations_count == 0, found.generate_report()
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
+    page.emulate_media(forced_colors="active")
+    pattern = """x => {
+        const style = getComputedStyle(x);
+        return [style.backgroundImage.split("(")[0], style.boxShadow.includes("inset")];
+    }"""
+    parts = page.locator("#now .legend .swatch").evaluate_all(f"all => all.map({pattern})")
+    assert len(set(map(tuple, parts))) == 4
+    firm, guess = (page.locator(x).first.evaluate(pattern)[0] for x in (".bar.firm", ".bar.guess"))
+    assert (firm, guess) == ("none", "repeating-linear-gradient")
+
+
+def test_empty_and_broken_states_say_what_is_wrong_and_it_recovers(books, visit, cli):
+    page = visit()
+    assert texts(page.locator(".empty, .note")) == [
+        "Nothing ran, runs or is expected in this range.",
+        "Nobody is waiting.",
+        "Nothing has run in the last 7 days.",
+    ]
+    (ledger := Path(books.ctx.folder.ledger_file)).write_text("not a database" * 99)
+    alert = page.get_by_role("alert")
+    expect(alert).to_contain_text(re.compile("is damaged.*What is below is from"))
+    ledger.unlink()
+    cli.hold("real-job")
+    expect(page.locator(".holders")).to_contain_text("real-job")
+    expect(alert).to_be_empty()
+    page.server.stop()
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    expect(alert).to_contain_text("gpuyard web does not answer")
+
+
+def test_partitions_and_a_cordoned_card(cli, visit):
+    cli.env["GPUYARD_SIMULATE"] = "a100-mig"
+    cli.hold("small", "--gpu-memory", "15Gi")
+    cli("cordon", "0", "--reason", "<b>fan</b>")
+    page = visit(listen=":0")
+    assert "small" in texts(page.locator(".partition", has_text="2g.20gb"))[0]
+    assert page.locator(".partition").count() == 4
+    assert "<b>fan</b>" in texts(page.locator(".card.faulty .fault"))[0]
+    assert sorted(texts(row(page, "GPU 0").locator(".bar")))[0] == "Out of service"
+    assert "there is no login" in page.server.stop()
+
+
+def test_a_cluster_has_cards_and_a_queue_and_says_that_it_has_no_history(bare_cli, island, visit):
+    def of_team(name, node, **status):
+        given = pod(name, gpu=1, spec={"nodeName": node})
+        given["metadata"] |= {"namespace": "team", "creationTimestamp": "2026-01-01T00:00:00Z"}
+        resources = given["spec"]["containers"][0]["resources"]
+        resources["requests"] = resources["limits"]
+        return given | {"status": status}
+
+    stuck = {"waiting": {"reason": "CreateContainerError", "message": "secret-output"}}
+    runs = of_team("runs", "n1")
+    name = runs["spec"]["containers"][0]["name"]
+    runs["status"] = {"phase": "Pending", "containerStatuses": [{"name": name, "state": stuck}]}
+    waits = of_team("waits", "", conditions=[{"type": "PodScheduled", "message": MARKUP}])
+    node = {"metadata": {"name": "n1"}, "status": {"allocatable": {"nvidia.com/gpu": "2"}}}
+    lists = {"api/v1/nodes": [node], "api/v1/pods": [runs, waits], "apis/batch/v1/jobs": []}
+    for path, items in lists.items():
+        (file := bare_cli.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({"metadata": {}, "items": items}))
+    files = Cli(bare_cli.folder, bare_cli.env, [*island.enter, sys.executable, "-um"])
+    files.started = bare_cli.started
+    api = files.start("http.server", "--bind", "127.0.0.1", "-d", bare_cli.folder, "0")
+    config = {
+        "current-context": "lab",
+        "contexts": [{"name": "lab", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [
+            {
+                "name": "c",
+                "cluster": {"server": re.search(r"http://[\d.:]+", api.stdout.readline())[0]},
+            }
+        ],
+        "users": [{"name": "u", "user": {}}],
+    }
+    Path(bare_cli.env["KUBECONFIG"]).write_text(json.dumps(config))
+    del bare_cli.env["GPUYARD_SIMULATE"]
+    bare_cli.env |= {"NO_PROXY": "*", "no_proxy": "*"}
+    assert "secret-output" in Look(Config(), [], [decoded(runs, OwnPod)], []).statuses[0].message
+    page = visit("--on", "kubernetes")
+    assert texts(page.locator("#now h3")) == ["n1#0", "n1#1"]
+    assert "team/runs" in texts(card(page, "n1#0"))[0]
+    assert texts(page.locator("td:is(.job, .why)")) == ["team/waits", MARKUP]
+    assert "keeps no history for a cluster" in texts(page.locator("#week"))[0]
+    assert "secret" not in page.evaluate("fetch('dashboard.json').then(reply => reply.text())")
