@@ -59,6 +59,7 @@ bench: $(VENV)/.test $(VENV)-peer/.installed
 	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.sweeps
 	$(BIN)/python -m benchmarks.metrics
+	$(BIN)/python -m benchmarks.web
 
 # GPUYARD_TEST_DATA names a folder with the trace in openb/.
 bench-cluster: export OPENBLAS_NUM_THREADS = 1
