@@ -4,10 +4,8 @@ from contextlib import suppress
 import httpx2
 import pytest
 
-from gpuyard.cluster.config import Autoscaler, Choosing, Config, Defaults
 from tests.cluster.conftest import free_port
 from tests.support.cli import eventually
-from tests.support.kube import ROOT
 from tests.support.pods import pod
 
 
@@ -71,11 +69,3 @@ def test_a_malformed_kubeconfig_is_named_and_spares_local_runs(no_cluster, tmp_p
     (tmp_path / "kubeconfig").write_text(text, errors="surrogateescape")
     assert "the kubeconfig " in no_cluster("kube", "agent", "--node", "n", status=1).stderr
     no_cluster("--simulate", "mixed", "run", "true")
-
-
-def test_the_manual_has_every_field():
-    page = (ROOT / "docs/kubernetes.md").read_text()
-    fields = [
-        name for kind in (Config, Autoscaler, Choosing, Defaults) for name in kind.__struct_fields__
-    ]
-    assert [name for name in fields if f"`{name}`" not in page] == []

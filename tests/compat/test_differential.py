@@ -142,7 +142,7 @@ def test_mig_with_instances_without_any_and_a_plain_card(both):
 
 
 def test_only_its_documented_faults_differ(both):
-    """Each is a row of the table in docs/moving.md."""
+    """Each is listed in docs/moving.md."""
     listed = paths(cards(3), lambda a, b: "SYS")
     listed[0] |= {"links": 1, "link0": "G" + listed[1]["pci"], "ecc": 2}
     listed[1] |= {"links": 1, "link0": "G" + listed[0]["pci"], "utilization": None}
