@@ -1,4 +1,7 @@
-"""Whether each card is healthy, and whether this user can open it."""
+"""Whether each card is healthy, and whether this user can open it.
+
+That goes by the nodes' permissions, and does not see a cgroup's device rules.
+"""
 
 import grp
 import os

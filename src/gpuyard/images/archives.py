@@ -1,4 +1,9 @@
-"""Files that hold images: what one holds, and writing one whole or not at all."""
+"""Files that hold images: what one holds, and writing one whole or not at all.
+
+An archive is named for its image and platform, as in `gpustack+runner=TAG@linux+amd64.tar`, and
+keeps the image's name whatever `--source` was. It is written in a hidden folder and then renamed.
+An interrupted save removes that folder, and after SIGKILL the next save of the image does.
+"""
 
 import fcntl
 import os

@@ -106,6 +106,7 @@ class Device(Record, frozen=True, kw_only=True):
     compute_mode: ComputeMode | None = None
     health: Health = "unknown"
     health_reason: str = ""
+    # It has no memory of its own, so `memory_bytes` is the RAM that it can use.
     unified_memory: bool = False
     drives_display: bool | None = None
     pci_address: str | None = None
@@ -121,13 +122,18 @@ class Device(Record, frozen=True, kw_only=True):
     # What the vendor's runtime calls the device, where that is not its id.
     selector: str | None = None
     driver_version: str | None = None
+    # The driver's CUDA version, or the vendor's like.
     runtime_version: str | None = None
+    # On AMD, the gfx target.
     architecture: str | None = None
     # Which build of the vendor's software it runs, where that goes by chip.
     variant: str | None = None
+    # HBM or DDR.
     memory_kind: str | None = None
     compute_capability: str | None = None
+    # CUDA cores.
     cores: int | None = None
+    # AMD's compute units, or a MIG instance's SMs.
     compute_units: int | None = None
     # Where a mask confines a share to some compute units: how many must be taken together.
     compute_unit_group: int | None = None
@@ -147,6 +153,7 @@ class Device(Record, frozen=True, kw_only=True):
     serves_alone: bool = False
     # Nothing would confine a process on the host to it.
     needs_container: bool = False
+    # A MIG instance has its card's temperature and power, and its own utilisation only with GPM.
     reading: Reading = Reading()
     # Set on a card that is only ever allocated through its partitions, even if it has none.
     partition_mode: str | None = None

@@ -1,4 +1,13 @@
-"""The one file that the self-test leaves, with nothing in it that names the host or its users."""
+"""The one file that the self-test leaves, with nothing in it that names the host or its users.
+
+It is rewritten before each run, so it is whole even if the self-test is killed. It holds:
+
+- `report.txt` and `report.json`: the table.
+- `steps/STEP/`: each job's command, calls, raw timings, charges, status and stderr.
+- `snapshot.json`, for `--simulate`; `host.json`: versions, and the variables that steer CUDA.
+- `nvidia-smi-before.txt` and `nvidia-smi-after.txt`; `xids.txt`: the kernel's Xid lines.
+- `doctor.txt`, if no card could be booked.
+"""
 
 import io
 import os

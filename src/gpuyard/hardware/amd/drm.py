@@ -1,4 +1,7 @@
-"""A card's DRM and hwmon files: name, memory, readings and health."""
+"""A card's DRM and hwmon files: name, memory, readings and health.
+
+The list of APUs, and the names of 0x74A0 and 0x74A5, are checked against no source.
+"""
 
 import os
 

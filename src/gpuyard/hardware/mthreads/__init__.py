@@ -1,4 +1,7 @@
-"""Moore Threads, through MTML."""
+"""Moore Threads, through MTML.
+
+The vendor's Python binding is not used, since it cannot load a library by its path.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

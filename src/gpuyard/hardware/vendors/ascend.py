@@ -1,4 +1,7 @@
-"""Huawei Ascend."""
+"""Huawei Ascend.
+
+The list of Huawei's libraries is checked against no source of the vendor's.
+"""
 
 from gpuyard.hardware.vendors.rows import Injection, Library, Resources, Vendor
 

@@ -1,4 +1,7 @@
-"""Cambricon."""
+"""Cambricon.
+
+Checked against no source of the vendor's: the runtime's name and its value `void`.
+"""
 
 from gpuyard.hardware.vendors.rows import Injection, Library, Resources, Vendor
 

@@ -1,4 +1,7 @@
-"""Hygon."""
+"""Hygon.
+
+That its MIG variable works outside a container is checked against no source of the vendor's.
+"""
 
 from gpuyard.hardware.vendors.rows import Injection, Library, Resources, Vendor
 

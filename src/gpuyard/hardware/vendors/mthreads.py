@@ -1,4 +1,8 @@
-"""Moore Threads."""
+"""Moore Threads.
+
+Checked against no source of the vendor's: the runtime's name, its value `void`, and the list of
+driver files.
+"""
 
 from gpuyard.hardware.vendors.rows import Injection, Library, Resources, Vendor
 

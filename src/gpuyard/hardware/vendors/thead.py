@@ -1,4 +1,7 @@
-"""T-Head."""
+"""T-Head.
+
+The device nodes are checked against no source of the vendor's.
+"""
 
 from gpuyard.hardware.vendors.rows import Injection, Library, Resources, Vendor
 
