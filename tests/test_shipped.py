@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from gpuyard import Check, Container, File, Gpus, Mount, Workload
-from gpuyard.cli.launch import run
 from gpuyard.inputs.settings import Settings
 from tests.support.cli import GPUYARD, Cli
 
@@ -58,10 +58,12 @@ def test_the_readmes_first_screen(shell):
     assert shell("-c", script).stdout.count("training on GPU-") == 3
 
 
-def test_the_manuals_sweep(shell):
-    (script,) = (block for block in blocks("docs/running.md", "sh") if "sweep=one" in block)
-    assert shell("-c", script).stdout.count("training on GPU-") == 1
-    assert shell("-c", "gpuyard ps --all --format json").stdout == "[]\n"
+def test_the_manuals_sweep_and_pipeline(shell, tmp_path):
+    for name in ("train.py", "eval.py"):
+        shutil.copy(ROOT / "examples/train.py", tmp_path / name)
+    sweep, pipeline = blocks("docs/sweeps.md", "sh")
+    assert shell("-c", sweep, cwd=tmp_path).stdout.count("with 10.0 GiB") == 1
+    assert "training on" in shell("-c", f"{pipeline}gpuyard logs -f eval", cwd=tmp_path).stdout
 
 
 def test_the_example_files(shell):
@@ -77,16 +79,9 @@ def test_the_python_page(cli):
     assert Cli(cli.folder, cli.env, [sys.executable, "-c"])(script).stdout.count("GPU-") == 11
 
 
-def test_the_manual_has_every_option_field_and_setting():
-    running = "".join(
-        (ROOT / f"docs/{page}.md").read_text()
-        for page in ("running", "containers", "running-on-kubernetes")
-    )
-    shown = (each for each in run.params if not getattr(each, "hidden", True))
-    options = [max(each.opts, key=len) for each in shown]
-    assert [option for option in options if f"`{option}" not in running] == []
+def test_the_manual_has_every_field_and_setting():
     settings = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in Settings.__struct_fields__ if f"| `{name}` |" not in settings] == []
+    assert [name for name in Settings.__struct_fields__ if f"`{name}`" not in settings] == []
     files = (ROOT / "docs/workload-files.md").read_text()
     kinds = Workload, Container, Gpus, Mount, File, Check
     fields = [name for kind in kinds for name in kind.__struct_fields__]

@@ -27,8 +27,8 @@ print(json.dumps(found | {"status": job.wait(), "log": b"".join(job.logs()).deco
 
 def allow(kube):
     """With the role that the manual gives."""
-    manual = (ROOT / "docs/in-a-container.md").read_text()
-    role = manual.partition("```yaml\n")[2].partition("```")[0].replace("platform", kube.namespace)
+    example = (ROOT / "examples/kubernetes/platform-role.yaml").read_text()
+    role = example.replace("platform", kube.namespace)
     kube.kubectl("apply", "-n", kube.namespace, "-f", "-", input=role)
 
 
