@@ -66,7 +66,7 @@ def print_users(period: Period, output_format: str, *, simulated: bool) -> None:
     notes = [f"From {span}."]
     if total.measured_gpu_hours < 0.99 * total.booked_gpu_hours:
         percent = 100 * total.measured_gpu_hours / total.booked_gpu_hours
-        notes.append(f"Use is known for {percent:.0f}% of these hours. It is noted at a job's end.")
+        notes.append(f"USED covers {percent:.0f}% of the hours. The rest is running or unmeasured.")
     return print_notes(notes)
 
 
