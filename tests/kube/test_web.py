@@ -15,8 +15,8 @@ def test_the_page_has_every_card_its_holder_and_why_a_pod_waits(cli, kube):
     assert len(seen["cards"]) == sum(len(host.devices) for host in HOSTS.values())
     (held,) = (card for card in seen["cards"] if card["holdings"])
     running, (waiter,) = seen["running"][held["holdings"][0]["job"]], seen["queue"]
-    assert held["label"].startswith("node2:")
-    assert (running["name"], running["owner"]) == (f"{kube.namespace}/holder", kube.namespace)
-    assert waiter["name"] == f"{kube.namespace}/too-big"
+    assert held["node"] == "node2"
+    assert (running["name"], running["owner"]) == ("holder", kube.namespace)
+    assert waiter["name"] == "too-big"
     assert "nodes are available" in waiter["message"]
     assert "secret" not in str(seen)

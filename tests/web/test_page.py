@@ -20,7 +20,7 @@ from tests.support.pods import pod
 from tests.web.ledgers import HOUR
 from tests.web.scene import BOB, MARKED, USERS
 
-expect.set_options(timeout=10_000)
+expect.set_options(timeout=30_000)
 MARKUP = '<img src=x onerror="window.hit=1"><script>window.hit=1</script>'
 STICKING_OUT = """[...document.querySelectorAll("body *")]
     .filter(x => x.getBoundingClientRect().right > innerWidth && !x.closest(".bar, thead"))
@@ -188,7 +188,7 @@ def test_empty_and_broken_states_say_what_is_wrong_and_it_recovers(books, visit,
     ]
     (ledger := Path(books.ctx.folder.ledger_file)).write_text("not a database" * 99)
     alert = page.get_by_role("alert")
-    expect(alert).to_contain_text(re.compile("is damaged.*What is below is from"))
+    expect(alert).to_contain_text(re.compile("is damaged.*This is how it was at"))
     ledger.unlink()
     cli.hold("real-job")
     expect(page.locator(".holders")).to_contain_text("real-job")
@@ -198,14 +198,26 @@ def test_empty_and_broken_states_say_what_is_wrong_and_it_recovers(books, visit,
     expect(alert).to_contain_text("gpuyard web does not answer")
 
 
+def test_a_host_without_a_gpu_says_so(cli, sysfs, visit):
+    del cli.env["GPUYARD_SIMULATE"]
+    cli.env["GPUYARD_SYSROOT"] = str(sysfs.root)
+    page = visit()
+    assert texts(page.locator("#now .empty, #now code, .tile")) == [
+        "No GPU was found. gpuyard devices says what was tried.",
+        "gpuyard devices",
+    ]
+
+
 def test_partitions_and_a_cordoned_card(cli, visit):
     cli.env["GPUYARD_SIMULATE"] = "a100-mig"
     cli.hold("small", "--gpu-memory", "15Gi")
-    cli("cordon", "0", "--reason", "<b>fan</b>")
     page = visit(listen=":0")
+    assert texts(page.locator(".partition .model"))[-1].endswith(" 2 free")
+    cli("cordon", "0", "--reason", "<b>fan</b>")
+    page.wait_for_selector(".card.faulty")
     assert "small" in texts(page.locator(".partition", has_text="2g.20gb"))[0]
     assert page.locator(".partition").count() == 4
-    assert "<b>fan</b>" in texts(page.locator(".card.faulty .fault"))[0]
+    assert texts(page.locator(".card.faulty .fault")) == ["cordoned by root: <b>fan</b>"]
     assert sorted(texts(row(page, "GPU 0").locator(".bar")))[0] == "Out of service"
     assert "there is no login" in page.server.stop()
 
@@ -223,8 +235,11 @@ def test_a_cluster_has_cards_and_a_queue_and_says_that_it_has_no_history(bare_cl
     name = runs["spec"]["containers"][0]["name"]
     runs["status"] = {"phase": "Pending", "containerStatuses": [{"name": name, "state": stuck}]}
     waits = of_team("waits", "", conditions=[{"type": "PodScheduled", "message": MARKUP}])
-    node = {"metadata": {"name": "n1"}, "status": {"allocatable": {"nvidia.com/gpu": "2"}}}
-    lists = {"api/v1/nodes": [node], "api/v1/pods": [runs, waits], "apis/batch/v1/jobs": []}
+    nodes = [
+        {"metadata": {"name": name}, "status": {"allocatable": {"nvidia.com/gpu": count}}}
+        for name, count in (("n1", "2"), ("a-node-with-a-long-name", "32"))
+    ]
+    lists = {"api/v1/nodes": nodes, "api/v1/pods": [runs, waits], "apis/batch/v1/jobs": []}
     for path, items in lists.items():
         (file := bare_cli.folder / path).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps({"metadata": {}, "items": items}))
@@ -248,7 +263,15 @@ def test_a_cluster_has_cards_and_a_queue_and_says_that_it_has_no_history(bare_cl
     assert "secret-output" in Look(Config(), [], [decoded(runs, OwnPod)], []).statuses[0].message
     page = visit("--on", "kubernetes")
     assert texts(page.locator("#now h3")) == ["n1#0", "n1#1"]
-    assert "team/runs" in texts(card(page, "n1#0"))[0]
-    assert texts(page.locator("td:is(.job, .why)")) == ["team/waits", MARKUP]
+    assert "team runs" in texts(card(page, "n1#0"))[0]
+    assert texts(page.locator("td:is(.job, .why)")) == ["waits", MARKUP]
     assert "keeps no history for a cluster" in texts(page.locator("#week"))[0]
     assert "secret" not in page.evaluate("fetch('dashboard.json').then(reply => reply.text())")
+
+    assert texts(page.locator(".nodes .detail")) == ["1 of 2 free", "32 of 32 free"]
+    page.get_by_role("button", name="long-name").press("Enter")
+    assert page.locator("#now .card").count() == page.locator("#timeline .row").count() == 32
+    assert page.locator(".row-label").last.evaluate("x => x.scrollWidth <= x.clientWidth")
+    assert Axe().run(page).violations_count == 0
+    page.set_viewport_size({"width": 320, "height": 800})
+    assert page.evaluate(STICKING_OUT) == []

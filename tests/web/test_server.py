@@ -76,6 +76,12 @@ def test_bad_input_is_refused(cli, flags, words):
     assert words in cli("web", *flags, status=2).stderr
 
 
+def test_a_busy_port_is_reported(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = cli("web", "--listen", f"127.0.0.1:{taken.getsockname()[1]}", status=1)
+    assert "Address already in use" in result.stderr
+
+
 def test_twenty_pages_share_one_look(monkeypatch):
     monkeypatch.setattr(web_server, "REFRESH_SECONDS", 3600)
     looks = []

@@ -22,6 +22,8 @@ class Holding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     label: str
+    # Of a cluster.
+    node: str = ""
     name: str
     memory: Split
     # With those of its partitions.

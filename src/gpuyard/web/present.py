@@ -1,5 +1,6 @@
 """The cards, the running work and the queue, from an overview."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,8 @@ _HEAD, _EACH_USERS, _MOST_WAITERS = 40, 5, 120
 _MOST_BACKLOGS = _MOST_ARRAYS = 40
 _MOST_PROGRAMS = 8
 _LONGEST_MESSAGE = 500
+# A node's name can have 253 characters, and the card's number comes after it.
+_LONGEST_LABEL = 300
 
 
 class Rows:
@@ -45,7 +48,7 @@ def present(look: Overview, title: str, *, is_cluster: bool) -> Dashboard:
         is_cluster=is_cluster,
         simulated=look.inventory.simulated,
         notices=[clipped(f"{each.vendor}: {each.reason}", _LONGEST_MESSAGE) for each in broken],
-        cards=_cards(look.devices, running),
+        cards=_cards(look.devices, running, is_cluster=is_cluster),
         running=[_job(status, rows, is_waiter=False) for status in running],
         queue=[_job(status, rows, is_waiter=True) for status in listed],
         backlogs=[_backlog(own) for own in list(unlisted.values())[:_MOST_BACKLOGS]],
@@ -55,7 +58,9 @@ def present(look: Overview, title: str, *, is_cluster: bool) -> Dashboard:
     )
 
 
-def _cards(views: Sequence[DeviceView], running: Sequence[Status]) -> list[Card]:
+def _cards(
+    views: Sequence[DeviceView], running: Sequence[Status], *, is_cluster: bool
+) -> list[Card]:
     holdings: dict[str, list[Holding]] = {}
     for at, status in enumerate(running):
         # An init container that needs nothing beyond the others has no memory at the peak.
@@ -74,7 +79,8 @@ def _cards(views: Sequence[DeviceView], running: Sequence[Status]) -> list[Card]
         device, reading = view.device, view.device.reading
         is_card, is_faulty = device.id == view.card.id, device.health == "unhealthy"
         card = Card(
-            label=clipped(view.label),
+            label=clipped(view.label, _LONGEST_LABEL),
+            node=re.split("[:#]", view.label)[0] * is_cluster,
             name=clipped(device.name if is_card else device.profile or device.name),
             memory=view.memory,
             holdings=holdings.get(device.id, []),
@@ -116,13 +122,15 @@ def _job(status: Status, rows: Rows, *, is_waiter: bool) -> Job:
     held_ids = (grant.card_id for grant in status.grants)
     starts_at = _seconds(status.starts_at if is_waiter else status.started_at)
     ends_at, end_is_firm = _seconds(status.ends_at), status.end_is_firm
-    message = status.message
+    name, message = status.full_name, status.message
+    if status.backend == KUBERNETES and status.namespace == status.owner:
+        name = status.name  # The page has the owner beside it.
     if status.backend == KUBERNETES and (status.node or status.started_at or status.reason):
         message = ""  # Once a pod is placed, its message can quote its image or its output.
     if status.backend == KUBERNETES and starts_at and status.time_limit_seconds and not is_waiter:
         ends_at, end_is_firm = starts_at + round(status.time_limit_seconds), True
     return Job(
-        name=clipped(status.full_name),
+        name=clipped(name),
         owner=clipped(status.owner),
         request=clipped(status.request),
         message=clipped(message, _LONGEST_MESSAGE),

@@ -35,7 +35,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_SEE_OUTPUT = "The output of `gpuyard web` says why."
+_SEE_OUTPUT = "the output of `gpuyard web` says why."
 
 
 class Feed:
@@ -49,7 +49,7 @@ class Feed:
     def reply(self, encodings: str) -> Reply:
         headers = _HEADERS | {"Content-Type": "application/json"}
         if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
-            return 503, headers, to_json({"error": "The figures are taking long to read."})
+            return 503, headers, to_json({"error": "a driver or the cluster is slow."})
         try:
             if time.monotonic() >= self._stale_at:
                 self._renew()

@@ -1,7 +1,7 @@
 // Keeps the page up to date, and answers the pointer and the keyboard.
 
 import { cardsSection, headline } from "./cards.js";
-import { choice, empty, h, update } from "./dom.js";
+import { choice, empty, h, update, withCode } from "./dom.js";
 import { moment } from "./format.js";
 import { queueSection } from "./queue.js";
 import { RANGES, fittingRange, neighbour, timelineSection } from "./timeline.js";
@@ -19,6 +19,7 @@ const view = {
   user: given.get("user") ?? "",
   range: Object.hasOwn(RANGES, given.get("range")) ? given.get("range") : "",
   theme: THEMES.includes(given.get("theme")) ? given.get("theme") : "auto",
+  node: given.get("node") ?? "",
   queue: given.get("queue") ?? "",
   paused: "",
   barKey: "",
@@ -40,8 +41,8 @@ function draw() {
   theme.ariaLabel = theme.title = `Theme: ${view.theme}`;
   [live.dataset.key, theme.dataset.key] = ["paused", "theme"];
   update(byId("controls"), live, theme);
-  const age = data && ` What is below is from ${moment(data.now, Date.now() / 1000)}.`;
-  update(byId("problem"), problem && h("p.notice.bad", null, problem, age, " The page keeps trying."));
+  const age = data && ` This is how it was at ${moment(data.now, Date.now() / 1000)}.`;
+  update(byId("problem"), problem && h("p.notice.bad", null, withCode(problem), age, " The page keeps trying."));
   if (!data) {
     if (problem) update(byId("content"), empty("There is nothing to show yet."));
     return;
@@ -53,7 +54,7 @@ function draw() {
   const users = usersIn(data);
   update(
     byId("content"),
-    h(".notices", null, data.notices.map((text) => h("p.notice", null, text))),
+    h(".notices", null, data.notices.map((text) => h("p.notice", null, withCode(text)))),
     headline(data),
     h("div", null, userFilter(users, view)),
     cardsSection(data, view),
@@ -75,10 +76,10 @@ async function refresh() {
     const reply = await fetch("dashboard.json", { signal: AbortSignal.timeout(PATIENCE_SECONDS * 1000) });
     const body = await reply.json();
     seconds = Number(reply.headers.get("Next-Look-Seconds") ?? RETRY_SECONDS);
-    problem = reply.ok ? "" : `gpuyard cannot read the figures: ${body.error}`;
+    problem = reply.ok ? "" : `The figures cannot be read: ${body.error}`;
     if (reply.ok && !view.paused) data = body;
   } catch {
-    problem = "gpuyard web does not answer.";
+    problem = "`gpuyard web` does not answer.";
   }
   isAsking = false;
   timer = setTimeout(refresh, seconds * 1000 + 50);

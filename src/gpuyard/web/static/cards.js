@@ -2,6 +2,8 @@
 
 import { empty, h, legend, section } from "./dom.js";
 import { count, duration, expected, gib, number, percent, size } from "./format.js";
+import { cardsInView, nodeChooser } from "./nodes.js";
+import { cardTitle, holdersOf, isFree, obstacle } from "./states.js";
 import { isShown, userTag } from "./users.js";
 
 const PARTS = [
@@ -12,17 +14,7 @@ const PARTS = [
 ];
 
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
-const holdersOf = (card, data) => card.holdings.map((holding) => data.running[holding.job]);
 const soonest = (jobs) => jobs.filter((job) => job.starts_at != null).sort((a, b) => a.starts_at - b.starts_at)[0];
-const isFree = (card) => !(card.holdings.length || card.problem || hasOutsider(card));
-// A desktop or an idle context takes a little of a card that can still be granted whole.
-const hasOutsider = (card) => (card.memory.outside_bytes ?? 0) > (card.memory.total_bytes ?? 0) / 50;
-
-/** Why nothing can be expected on a card, if that is so. */
-export function obstacle(card) {
-  if (card.problem) return "Out of service";
-  return !card.holdings.length && hasOutsider(card) ? "Used outside gpuyard" : "";
-}
 
 /** When all of a card's holders should have left, or null if nobody can tell. */
 function freeAt(card, data) {
@@ -34,9 +26,11 @@ function freeAt(card, data) {
 
 export function headline(data) {
   const { cards, now } = data;
-  const total = (field) => sum(cards.map((card) => card.memory[field]));
+  if (!cards.length) return null;
+  const total = (field, among = cards) => sum(among.map((card) => card.memory[field]));
+  const working = cards.filter((card) => !card.problem);
   const isMeasured = cards.some((card) => card.memory.used_bytes);
-  const ends = cards.filter((card) => !card.problem).map((card) => freeAt(card, data));
+  const ends = working.map((card) => freeAt(card, data));
   const next = ends.filter(Boolean).sort((a, b) => a.at - b.at)[0];
   const idle = data.running.filter((job) => job.idle_since);
   const idleCards = new Set(idle.flatMap((job) => job.cards ?? [])).size;
@@ -62,7 +56,7 @@ export function headline(data) {
       "Memory booked",
       gib(total("used_bytes") + total("unused_bytes")),
       `of ${size(total("total_bytes"))}`,
-      isMeasured ? `${size(total("used_bytes"))} of it is used` : `${size(total("free_bytes"))} is free`,
+      isMeasured ? `${size(total("used_bytes"))} of it is used` : `${size(total("free_bytes", working))} is free`,
     ),
     tile(
       "Waiting",
@@ -71,7 +65,7 @@ export function headline(data) {
       first ? `the next starts ${expected(first.starts_at, first.start_is_firm, now)}` : "in the queue",
     ),
     data.is_cluster
-      ? tile("Out of service", number(cards.filter((card) => card.problem).length), "GPUs", "unhealthy or cordoned")
+      ? tile("Out of service", number(cards.length - working.length), "GPUs", "unhealthy or cordoned")
       : tile(
           "Idle",
           number(idle.length),
@@ -85,9 +79,9 @@ export function headline(data) {
 export function cardsSection(data, view) {
   const key = legend(PARTS.map(([part, , title]) => [part, title]));
   const body = data.cards.length
-    ? h(".cards", null, data.cards.map((card, at) => cardPanel(card, at, data, view)))
+    ? h(".cards", null, cardsInView(data, view).map(([at, card]) => cardPanel(card, at, data, view)))
     : empty(`No GPU was found. \`gpuyard devices${data.is_cluster ? " --on kubernetes" : ""}\` says what was tried.`);
-  return section("now", "Now", data.cards.length > 0 && key, body);
+  return section("now", "Now", data.cards.length > 0 && key, nodeChooser(data, view), body);
 }
 
 function cardPanel(card, at, data, view) {
@@ -103,27 +97,34 @@ function cardPanel(card, at, data, view) {
   return h(
     `article.card${isIdle ? ".idle" : ""}${card.problem ? ".faulty" : ""}${isDimmed ? ".dimmed" : ""}`,
     null,
-    h(".card-head", null, h("h3", null, cardTitle(card, data)), stateBadge(card, data)),
+    h(".card-head", null, h("h3", null, cardTitle(card)), stateBadge(card, data)),
     h("p.model", null, h("span.name", { title: card.name }, card.name.replace(/^(NVIDIA|AMD) /, "")), h("span", null, readings.join(" · "))),
     meter(card.memory),
-    memoryFigures(card.memory),
+    PARTS.some(([, field]) => card.memory[field]) && memoryFigures(card.memory),
     card.problem && h("p.fault", null, card.problem),
     holderList(card.holdings.filter((x) => !inPartitions.has(x.job)), card.partitions.length ? [] : card.outside_programs, data),
-    card.partitions.map((part) =>
+    card.partitions.filter((part) => !isFree(part)).map((part) =>
       h(
         ".partition",
         null,
-        h("p.model", null, h("b", null, `${part.label} · ${part.name}`), h("span", null, isFree(part) ? "free" : part.problem)),
+        h("p.model", null, h("b", null, `${part.label} · ${part.name}`)),
+        part.problem !== card.problem && part.problem && h("p.fault", null, part.problem),
         meter(part.memory),
         holderList(part.holdings, part.outside_programs, data),
       ),
     ),
+    freePartitions(card),
     nextLine(at, data),
   );
 }
 
-export function cardTitle(card, data) {
-  return data.is_cluster ? card.label : `GPU ${card.label}`;
+/** One line for each kind of free partition, since a card can have eight. */
+function freePartitions(card) {
+  const kindOf = ({ name, memory }) => (memory.total_bytes ? `${name} of ${size(memory.total_bytes)}` : name);
+  const line = ([kind, parts]) =>
+    h("p.model", null, h("b", null, kind), h("span", { title: parts.map((x) => x.label).join(", ") }, `${parts.length} free`));
+  const kinds = [...Map.groupBy(card.partitions.filter(isFree), kindOf)];
+  return kinds.length > 0 && h(".partition", null, kinds.map(line));
 }
 
 function stateBadge(card, data) {
@@ -162,7 +163,7 @@ function holderList(holdings, programs, data) {
     const booked = holding.is_whole || holding.booked_bytes == null ? "" : size(holding.booked_bytes);
     const used = booked && holding.used_bytes != null ? `${gib(holding.used_bytes)} of ` : "";
     const compute = holding.compute_percent && !holding.is_whole ? ` · ${holding.compute_percent}%` : "";
-    const age = job.starts_at == null ? "" : duration(data.now - job.starts_at);
+    const age = job.starts_at == null ? "" : `for ${duration(data.now - job.starts_at)}`;
     return h(
       "li",
       null,

@@ -59,7 +59,12 @@ export function section(id, title, aside, ...body) {
 }
 
 export function empty(text) {
-  return h("p.empty", null, text);
+  return h("p.empty", null, withCode(text));
+}
+
+/** Set what a message has between backticks as code. */
+export function withCode(text) {
+  return text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", null, part) : part));
 }
 
 /** A button that sets one field of the view. */

@@ -27,7 +27,7 @@ export function queueSection(data, view) {
         backlogs.length > 0 && h("ul", null, backlogs.map(unlisted)),
       ),
   );
-  const nobody = view.user && data.queue_length ? `Nothing of ${view.user}'s waits.` : "Nobody is waiting.";
+  const nobody = view.user && data.queue_length ? "This user has nothing waiting." : "Nobody is waiting.";
   const aside = data.queue_length > 0 && h("span.detail", null, `${count(data.queue_length, "job")}, in the order of their turns`);
   return section("queue", "Queue", aside, shown.length || backlogs.length ? body : empty(nobody), arrays(data, view));
 }
@@ -54,11 +54,13 @@ function cells(job, data) {
   ];
 }
 
+const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
 /** A message has a clause for each kind of device. Many are folded behind the first. */
 function reasons(message) {
-  const [first, ...rest] = message.split("; ");
-  if (rest.length < 2) return message;
-  const summary = h("summary", null, first, " ", h("span.detail", null, `and ${rest.length} more`));
+  const [first, ...rest] = message.split("; ").map(capitalized);
+  if (rest.length < 2) return capitalized(message);
+  const summary = h("summary", null, first, " · ", h("span.detail", null, `${rest.length} more reasons`));
   return h("details", null, summary, h("ul", null, rest.map((clause) => h("li", null, clause))));
 }
 

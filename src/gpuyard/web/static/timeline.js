@@ -1,8 +1,9 @@
 // The timeline: a row for each card, with what ran, what runs and what is expected.
 
-import { cardTitle, obstacle } from "./cards.js";
 import { choice, empty, h, legend, section } from "./dom.js";
 import { DAY, HOUR, MINUTE, clock, count, duration, expected, moment, percent, size, ticks, weekday } from "./format.js";
+import { cardsInView, chosenNode } from "./nodes.js";
+import { cardTitle, obstacle } from "./states.js";
 import { colourOf, isShown } from "./users.js";
 
 // The seconds before now, after now, and between two ticks.
@@ -106,12 +107,13 @@ function joinedByOwner(bars, now) {
 }
 
 export function timelineSection(data, view) {
+  if (!data.cards.length) return section("timeline", "Timeline", null, empty("There is no GPU to show."));
   const [before, after, step] = RANGES[view.range];
   const scale = { from: data.now - before, to: data.now + after, span: before + after, now: data.now };
   const all = [...endedBars(data), ...runningBars(data), ...expectedBars(data), ...obstacleBars(data)];
   const bars = all.filter((bar) => bar.to >= scale.from && bar.from <= scale.to);
   const byCard = Map.groupBy(bars, (bar) => bar.card);
-  const rows = data.cards.map((card, at) => [cardTitle(card, data), byCard.get(at) ?? []]);
+  const rows = cardsInView(data, view).map(([at, card]) => [cardTitle(card), byCard.get(at) ?? []]);
   if (byCard.has(null)) {
     const unplaced = byCard.get(null);
     const isCrowded = assignLanes(unplaced, scale.span) > MOST_UNPLACED_LANES;
@@ -122,16 +124,20 @@ export function timelineSection(data, view) {
   const isLegible = (at) => Math.abs(at - data.now) > scale.span / 18 && at - scale.from > scale.span / 25 && scale.to - at > scale.span / 25;
   const tickText = (at) => (ticks(at, at, DAY).length ? weekday(at) : clock(at));
   const chart = h(
-    `.timeline${data.is_cluster ? ".wide-labels" : ""}`,
-    { role: "group", "aria-label": "Bookings by card. The arrow keys move between them." },
+    ".timeline",
+    {
+      role: "group",
+      "aria-label": "Bookings by card. The arrow keys move between them.",
+      style: `--longest-label: ${Math.max(...rows.map(([title]) => title.length))}`,
+    },
     h(
       ".scale",
       { "aria-hidden": "true" },
       h(".future", { style: left(data.now) }),
       marks.map((at) => h(Math.abs(at - data.now) < scale.span / 7 ? ".tick.near-now" : ".tick", { style: left(at) }, isLegible(at) && h("span", null, tickText(at)))),
+      h(".now", { style: left(data.now) }, h("span", null, clock(data.now))),
     ),
     rows.map(([title, own]) => row(title, own, scale, view)),
-    h(".scale", { "aria-hidden": "true" }, h(".now", { style: left(data.now) }, h("span", null, clock(data.now)))),
   );
   // One bar is in the tab order: the one last visited, or else the first that runs.
   const buttons = [...chart.querySelectorAll(".bar")];
@@ -145,7 +151,8 @@ export function timelineSection(data, view) {
     ? "A cluster keeps no history and forecasts no starts, so this shows only what runs now."
     : !bars.length && "Nothing ran, runs or is expected in this range.";
   const body = h(".panel", null, chart, note && h("p.note", null, note), legend(kinds.map(([kind, text]) => [`kind-${kind}`, text])));
-  return section("timeline", "Timeline", ranges, data.cards.length ? body : empty("There is no GPU to show."));
+  const node = chosenNode(data, view);
+  return section("timeline", node ? `Timeline of ${node}` : "Timeline", ranges, body);
 }
 
 function row(title, bars, scale, view) {

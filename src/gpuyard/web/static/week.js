@@ -24,12 +24,16 @@ export function weekSection(data, view) {
     "week",
     "Last 7 days",
     h("span.detail", null, `${hours(week.total.booked_gpu_hours)} GPU-hours booked`),
-    h(".panel", null, h("h3.subtitle", null, "GPUs held"), heldChart(data, view)),
+    h(".panel", null, h("h3.subtitle", null, "GPUs held, on average over four hours"), heldChart(data, view)),
     h(".panel.flush", null, table("totals", COLUMNS, rows), h(".more", null, key)),
   );
 }
 
-const hours = (value) => number(value, value < 1 ? 2 : value < 100 ? 1 : 0);
+function hours(value) {
+  if (value > 0 && value < 0.01) return `< ${number(0.01, 2)}`;
+  return number(value, value < 1 ? 2 : value < 100 ? 1 : 0);
+}
+
 const known = (value, format) => (value == null ? "–" : format(value));
 
 function figures(totals) {
