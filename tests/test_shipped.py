@@ -13,6 +13,7 @@ import pytest
 from gpuyard import Check, Container, File, Gpus, Mount, Workload
 from gpuyard.inputs.settings import Settings
 from tests.support.cli import GPUYARD, Cli
+from tests.support.team import write_rules
 
 ROOT = Path(__file__).parents[1]
 
@@ -64,6 +65,11 @@ def test_the_manuals_sweep_and_pipeline(shell, tmp_path):
     sweep, pipeline = blocks("docs/sweeps.md", "sh")
     assert shell("-c", sweep, cwd=tmp_path).stdout.count("with 10.0 GiB") == 1
     assert "training on" in shell("-c", f"{pipeline}gpuyard logs -f eval", cwd=tmp_path).stdout
+
+
+def test_the_manuals_rules(cli):
+    write_rules(*blocks("docs/team.md", "toml"))
+    assert "may hold 2 devices" in cli("run", "--gpus", "3", "--", "true", status=2).stderr
 
 
 def test_the_example_files(shell):
