@@ -75,7 +75,7 @@ def test_an_array_is_one_row_and_each_task_runs_once(cli):
     assert counts(cli) == {"queued": 17, "running": 3}
     assert [cli.json("get", f"s[{at}]")["state"] for at in (2, 38)] == ["running", "queued"]
     assert "has no task 1" in cli("get", "s[1]", status=1).stderr
-    assert "is running" in cli("rm", "s", status=1).stderr
+    assert "has not ended" in cli("rm", "s", status=1).stderr
     last = cli.start("logs", "-f", "s[38]")
     (cli.folder / "done").touch()
     assert "s: 20 succeeded" in cli("wait", "s").stderr
@@ -144,6 +144,53 @@ def test_too_many_failures_stop_the_rest(cli):
     assert (len(runs(cli)), counts(cli)) == (2, {"failed": 2, "stopped": 99_998})
     assert cli.json("get", "s")["reason"] == "max_failures"
     assert "never started" in cli.json("get", "s[99999]")["message"]
+    assert [task["name"] for task in cli.json("ps", "--tasks", "s")] == ["s[0]", "s[1]"]
+    cli("rerun", "s[10]")
+    cli("wait", "s", status=1)
+    assert runs(cli) == [(0, 1), (1, 1), (10, 1)]
+
+
+def test_a_time_limit_that_a_running_task_is_past_is_refused(cli):
+    sweep(cli, UNTIL_DONE, "--array", "0-1%1")
+    eventually(lambda: cli.json("get", "s[0]")["state"] == "running")
+    assert "s[0] has already run" in cli("update", "s", "--time-limit", "0.001s", status=1).stderr
+    assert cli.json("get", "s")["time_limit_seconds"] is None
+
+
+def test_tasks_that_others_wait_for_keep_their_order_and_stop_at_too_many_failures(cli):
+    cli.hold("first", "--gpus", "all")
+    sweep(cli, f"{NOTE}; exit 1", "--array", "0-9%1", "--max-failures", "1")
+    for at in (2, 0, 1):
+        cli("run", "-d", "--after", f"s[{at}]", "--", "true")
+    cli.finish("first")
+    cli("wait", "s", status=1)
+    assert runs(cli) == [(0, 1)]
+    late = cli("run", "-d", "--after", "s[9]", "--", "true")
+    assert "it needed s[9], which was stopped" in late.stderr
+
+
+def test_an_array_pauses_while_its_folder_is_missing_and_tells_of_a_changed_script(cli):
+    (folder := cli.folder / "work").mkdir()
+    (script := cli.folder / "task.sh").write_text("true")
+    cli.hold("first", "--gpus", "all")
+    cli("run", "-d", "--name", "s", "--array", "0-29", "-w", folder, "--", "sh", script)
+    folder.rmdir()
+    script.write_text("true; true")
+    cli.finish("first")
+    eventually(lambda: cli.json("get", "s")["reason"] == "postponed")
+    assert "work" in cli.json("get", "s")["message"]
+    assert len(cli.json("ps", "--tasks", "s")) <= 16
+    folder.mkdir()
+    cli("wait", "s")
+    assert (counts(cli), cli.json("get", "s")["changed_script"]) == ({"succeeded": 30}, str(script))
+
+
+def test_preempted_tasks_go_on_before_new_ones_begin(cli):
+    sweep(cli, UNTIL_DONE, "--array", "0-19", "--preemptible")
+    eventually(lambda: len(runs(cli)) == 8)
+    cli("run", "--gpus", "all", "--priority", "1", "--", "true")
+    eventually(lambda: len(runs(cli)) == 16)
+    assert runs(cli) == [(at, attempt) for at in range(8) for attempt in (1, 2)]
 
 
 def test_one_task_or_all_can_be_held_and_stopped(cli):

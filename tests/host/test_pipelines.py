@@ -57,7 +57,8 @@ def test_a_failure_ends_a_whole_chain_and_says_why(cli):
     assert not (cli.folder / "ran").exists()
 
     (cli.folder / "a.done").touch()
-    cli("rerun", "a", "b", "c")
+    assert "b needs a, which was stopped" in cli("rerun", "b", status=1).stderr
+    assert cli("rerun", "c", "a", "b").stdout.split() == ["a", "b", "c"]
     cli("wait", "c")
     assert (cli.folder / "ran").exists()
 
@@ -78,6 +79,32 @@ def test_a_label_an_array_and_a_task_can_be_waited_for(cli):
     submit(cli, "first", "true", "--after", "t[0]")
     cli.finish("blocker")
     cli("wait", "first")
+
+
+@pytest.mark.parametrize("end", ["succeeded", "failed"])
+def test_a_task_of_a_waiting_array_can_be_waited_for_and_stopped(cli, end):
+    cli.hold("prep", "--rm")
+    submit(cli, "s", "echo $GPUYARD_TASK >> order", "--array", "0-2", "--after", "prep")
+    submit(cli, "eval", "true", "--after", "s[1]")
+    cli("stop", "s[2]")
+    assert cli.json("get", "s[1]")["after"] == ["prep"]
+    if end == "succeeded":
+        (cli.folder / "prep.done").touch()
+    else:
+        cli("stop", "prep")
+    cli.until("eval", end)
+    cli("wait", "s", status=1 if end == "succeeded" else 125)
+    order = cli.folder / "order"
+    ran = sorted(order.read_text().split()) if order.exists() else []
+    assert ran == (["0", "1"] if end == "succeeded" else [])
+
+
+def test_a_job_is_removed_whole_while_its_hook_starts(cli):
+    for _ in range(4):
+        submit(cli, "j", "sleep 600", "--on-end", "echo ran >> ends")
+        cli("rm", "--force", "j")
+    eventually(lambda: read_when_written(cli.folder / "ends").count("ran") == 4)
+    assert cli.in_state("workloads/*") == []
 
 
 def test_unknown_names_and_cycles_are_refused(cli):

@@ -51,6 +51,10 @@ def test_a_short_job_uses_the_cards_that_are_kept_for_a_large_one(member):
     carol("run", "--no-wait", "--time-limit", "1m", "--", "true")
     long = carol("run", "--dry-run", "--time-limit", "8d", "--", "true").stdout
     assert (json.loads(long)["state"], json.loads(long)["queue_position"]) == ("queued", 2)
+    carol.hold("brief", "--time-limit", "1h")
+    assert "started early" in carol("update", "brief", "--time-limit", "8d", status=1).stderr
+    carol("update", "brief", "--time-limit", "30m")
+    carol.finish("brief")
     alice.finish("week")
     bob("wait", "all")
 
@@ -127,6 +131,11 @@ def test_root_stops_and_holds_a_members_work_with_a_reason(member, monkeypatch):
     assert {
         x.lstat().st_uid for x in Path(alice.env["GPUYARD_HOME"]).glob(f"**/users/{ALICE}/**/*")
     } == {ALICE}
+    for verb in ("release", "hold"):
+        assert "is held by root: until Monday" in alice(verb, "next", status=1).stderr
+    write_rules('max_priority = 0\nmax_time_limit = "1h"')
+    root("update", "next", "--user", ALICE, "--priority", "5", "--time-limit", "2h")
+    assert alice.json("get", "next")["time_limit_seconds"] == 7200
     root("release", "next", "--user", ALICE)
     alice.until("next", "running")
 
@@ -190,6 +199,19 @@ def test_the_rules_hold_at_submission_and_at_an_update(cli, rules, flags, cause)
     assert cause in cli("run", *flags, "--", "true", status=2).stderr
     cli.hold("j")
     assert cause in cli("update", "j", *flags, status=1).stderr
+
+
+def test_a_rerun_is_held_to_the_rules_of_its_own_day(cli):
+    cli("run", "--name", "j", "--gpus", "4", "--priority", "9", "--", "true")
+    write_rules("max_priority = 2")
+    assert "priority of j is more than the 2" in cli("rerun", "j", status=1).stderr
+    cli("update", "j", "--priority", "1")
+    write_rules("max_devices = 2")
+    assert "2 devices" in cli("rerun", "j", status=1).stderr
+    write_rules('default_time_limit = "1h"')
+    cli("rerun", "j")
+    cli("wait", "j")
+    assert cli.json("get", "j")["time_limit_seconds"] == 3600
 
 
 def test_no_time_limit_can_be_asked_for_and_the_queue_has_a_length(cli):

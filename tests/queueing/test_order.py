@@ -128,7 +128,7 @@ def test_an_array_at_its_own_limit_keeps_no_card():
     world.submit(ANN, name="retry", array_id="sweep", max_parallel=3)
     world.end("other")
     for key in ("sweep", "retry"):
-        assert world.why(key) == "waits for its own tasks: at most 3 may run at once"
+        assert world.why(key) == "at most 3 of its tasks may run at once"
     assert world.plan().kept == {}
 
 

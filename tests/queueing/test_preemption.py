@@ -58,7 +58,7 @@ def test_the_room_is_held_for_the_waiter():
     world.used(BOB, 100)
     world.submit(BOB, 2, name="brief", limit=600)
     world.settle()
-    assert world.why("brief") == f"waits for {keys[-1]} (uid 61000) to give way"
+    assert world.why("brief") == f"{keys[-1]} (uid 61000) must give way first"
     world.submit(CY, priority=1, name="urgent", limit=1, preemptible=False)
     world.submit(CY, priority=1, **YIELDING)
     assert world.admitted() == []

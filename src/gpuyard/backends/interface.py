@@ -167,10 +167,10 @@ class WorkloadHandle(ABC):
     def hold(self, reason: str, *, by: str = "") -> None:
         self._lacks("hold")
 
-    def release(self) -> None:
+    def release(self, *, by: str = "") -> None:
         self._lacks("release")
 
-    def update(self, priority: int | None, time_limit: str | None) -> None:
+    def update(self, priority: int | None, time_limit: str | None, *, by: str = "") -> None:
         self._lacks("update")
 
     def rerun(self, *, only_failed: bool) -> int:

@@ -1,6 +1,6 @@
 """`stop`, `hold`, `release`, `update` and `rerun`: changing the course of workloads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import click
 
@@ -14,7 +14,9 @@ from gpuyard.cli.selection import (
     nothing_has,
 )
 from gpuyard.model.errors import InvalidField, InvalidInput
+from gpuyard.node.context import NodeContext
 from gpuyard.yard.job import Job
+from gpuyard.yard.lookup import Target, needed_first
 
 _reason_option = click.option("--reason", metavar="TEXT", help="Why, for its owner to read.")
 
@@ -29,13 +31,9 @@ def _target_options(command: Command) -> Command:
     return names_argument(label_option(user(place_options(command))))
 
 
-def _act(
-    options: Options,
-    names: Sequence[str],
-    labels: Sequence[str],
-    user: str | None,
-    act: Callable[[Job], None],
-) -> int:
+def _targets(
+    options: Options, names: Sequence[str], labels: Sequence[str], user: str | None
+) -> tuple[NodeContext, list[Target]]:
     if not names and not labels:
         raise InvalidInput("no workload is named", "Give a name, or --label.")
     if user and labels:
@@ -43,7 +41,7 @@ def _act(
     ctx = options.context_for_own_files()
     if not (targets := chosen(ctx, options.on, names, labels, user=user)):
         say(*nothing_has(labels))
-    return act_on(ctx, targets, act)
+    return ctx, targets
 
 
 @click.command()
@@ -60,7 +58,9 @@ def stop(
     reason: str | None,
 ) -> int:
     """End workloads, or take them out of the queue. Their logs stay."""
-    return _act(options, names, labels, user, lambda job: job.stop(grace, reason=reason))
+    return act_on(
+        *_targets(options, names, labels, user), lambda job: job.stop(grace, reason=reason)
+    )
 
 
 @click.command()
@@ -75,7 +75,7 @@ def hold(
     reason: str | None,
 ) -> int:
     """Keep queued workloads from starting. Of an array, the tasks that run go on."""
-    return _act(options, names, labels, user, lambda job: job.hold(reason=reason))
+    return act_on(*_targets(options, names, labels, user), lambda job: job.hold(reason=reason))
 
 
 @click.command()
@@ -83,7 +83,7 @@ def hold(
 @click.pass_obj
 def release(options: Options, names: Sequence[str], labels: Sequence[str], user: str | None) -> int:
     """Let held workloads go on, in the places that they had."""
-    return _act(options, names, labels, user, Job.release)
+    return act_on(*_targets(options, names, labels, user), Job.release)
 
 
 @click.command()
@@ -110,7 +110,7 @@ def update(
             flag = f"--{error.field.replace('_', '-')}"
             raise InvalidInput(f"{flag}: {error.problem}", error.remedy) from None
 
-    return _act(options, names, labels, user, act)
+    return act_on(*_targets(options, names, labels, user), act)
 
 
 @click.command()
@@ -131,8 +131,5 @@ def rerun(options: Options, names: Sequence[str], failed: bool, labels: Sequence
         else:
             say(f"nothing of {job.name} has failed")
 
-    # In order, since one may have to wait for another.
-    exit_codes = [_act(options, [name], (), None, act) for name in names]
-    if labels or not names:
-        exit_codes.append(_act(options, (), labels, None, act))
-    return max(exit_codes)
+    ctx, targets = _targets(options, names, labels, None)
+    return max((act_on(ctx, [each], act) for each in needed_first(ctx, targets)), default=0)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gpuyard.cli.tables import UNKNOWN, format_labels, shortened
 from gpuyard.cli.times import expected_start, format_guess, format_minutes, seconds_until
 from gpuyard.executors import LEASE
-from gpuyard.model.requests import Grant
+from gpuyard.model.requests import Grant, Request
 from gpuyard.model.statuses import EVICTIONS, STOPPED, Status, TaskCounts
 from gpuyard.model.units import format_bytes
 from gpuyard.model.workloads import KUBERNETES
@@ -36,6 +36,15 @@ def devices(status: Status) -> str:
     labels = dict.fromkeys(grant.device_label for grant in status.grants)
     listed = format_labels(labels) or UNKNOWN
     return listed if len(listed) <= _LONGEST_DEVICES else f"{len(labels)} devices"
+
+
+def wanted(status: Status) -> str:
+    """Say what a waiter asks for, since it may be CPUs or RAM that hold it up."""
+    cpus = status.cpus and f"{status.cpus:g} CPU{'s' * (status.cpus != 1)}"
+    memory = status.memory_bytes and f"{format_bytes(status.memory_bytes)} of RAM"
+    of_host = [each for each in (cpus, memory) if each]
+    is_left_out = of_host and status.request == Request(count=0).describe()
+    return ", ".join(of_host if is_left_out else [status.request, *of_host])
 
 
 def progress(counts: TaskCounts) -> str:

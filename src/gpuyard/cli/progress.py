@@ -8,7 +8,7 @@ from gpuyard.cli import phrases
 from gpuyard.cli.common import say
 from gpuyard.cli.times import format_guess
 from gpuyard.model.errors import GpuyardError, NotFound, WaitTimeout
-from gpuyard.model.statuses import Status, TaskCounts
+from gpuyard.model.statuses import STOPPED, Status, TaskCounts
 from gpuyard.model.workloads import KUBERNETES
 from gpuyard.yard.job import Job
 
@@ -102,7 +102,7 @@ def first_failures(job: Job, status: Status) -> list[Status]:
 
 def _say_outcome(job: Job, status: Status) -> None:
     counts = status.tasks or TaskCounts()
-    is_explained = status.reason in ("", "error")
+    is_explained = status.reason in ("", "error") or status.message == STOPPED.message
     say(f"{job.name}: {counts}" + ("" if is_explained else f" ({status.message})"))
     if not (failed := first_failures(job, status)):
         return

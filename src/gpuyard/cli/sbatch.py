@@ -125,7 +125,11 @@ def _planned(
         without_output = submit.plan(ctx, replace(workload, output=None), how)
         if is_trial:
             return without_output
-        os.makedirs(folder, exist_ok=True)
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            problem = f"--output: cannot make the folder {folder}: {error.strerror}"
+            raise InvalidInput(problem, "Name a file that you can write.") from None
     return submit.plan(ctx, workload, how)
 
 

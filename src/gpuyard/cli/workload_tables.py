@@ -52,7 +52,7 @@ def _detail(status: Status) -> str:
         parts = [*_of_array(status, status.tasks), *marks]
     elif status.state == "queued":
         lease = "a lease of " * (status.backend == LEASE)
-        parts = [phrases.place(status), *marks, f"wants {lease}{status.request}"]
+        parts = [phrases.place(status), *marks, f"wants {lease}{phrases.wanted(status)}"]
     else:
         parts = [*marks, phrases.activity(status)]
     return "; ".join(filter(None, parts))

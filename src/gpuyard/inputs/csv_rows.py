@@ -42,8 +42,9 @@ class Row:
         if not re.fullmatch(
             r"\+?\d{1,20}(\.\d*)?([eE]\+?\d{1,2})?", size, re.ASCII
         ) or plain.startswith("-+"):
-            remedy = "Write one." if signed else "Write one, 0 or more."
-            raise self.error(column, f"{quote(text)} is not a number", remedy)
+            remedy = "Write a number." if signed else "Write a number of 0 or more."
+            problem = "is negative" if re.fullmatch(r"-[0-9.]+", size) else "is not a number"
+            raise self.error(column, f"{quote(text)} {problem}", remedy)
         return float(plain)
 
     def optional(self, column: str, least: int = 0, most: int = _MOST_AMOUNT) -> int | None:
@@ -136,5 +137,7 @@ def read_rows(path: str, required: Sequence[str], optional: Sequence[str] = ()) 
         if re.fullmatch(r"(?i)(grand )?(totals?|sum):?", name):
             raise row.error(key, f"{quote(name)} looks like a row of sums", "Remove that row.")
         if seen.setdefault(name, number) != number:
-            raise row.error(key, f"{quote(name)} is also in row {seen[name]}", "Give each its own.")
+            raise row.error(
+                key, f"{quote(name)} is also in row {seen[name]}", "Give each row its own name."
+            )
         yield row

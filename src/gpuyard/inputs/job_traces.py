@@ -47,7 +47,11 @@ def _job(row: Row) -> TraceJob:
     if not row.text("user"):
         raise row.error("user", "is empty", "Write who submitted it.")
     if not row.text("user").isprintable():
-        raise row.error("user", f"{quote(row.text('user'))} is not plain text", "Type it again.")
+        raise row.error(
+            "user",
+            f"{quote(row.text('user'))} is not plain text",
+            "Leave out tabs and invisible characters.",
+        )
     flag = row.text("preemptible") or "false"
     if (preemptible := read_scalar(flag.removesuffix(".0"), inspect.BoolType())) is None:
         raise row.error("preemptible", f"{quote(flag)} is not possible", "Write true or false.")

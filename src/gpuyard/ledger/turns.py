@@ -20,6 +20,8 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # Of a booking with no time limit: how long it was expected to run.
     expected_seconds: float = 0
+    # Of one with a time limit: for that limit it got room that was kept for, or held by, another.
+    went_ahead: bool = False
     # Of a preemptible booking: the ids of the waiters whose kept room it took.
     borrowed_from: tuple[str, ...] = ()
     # Of one that has been asked to go: the id of the waiter that gets its room, and when it is due.

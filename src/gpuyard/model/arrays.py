@@ -1,9 +1,11 @@
 """Arrays: one workload that runs once for each of many tasks."""
 
+import os
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 from msgspec import Struct
 
@@ -76,15 +78,17 @@ def _check_count(count: int, field: str) -> None:
         raise InvalidField(field, problem, "Split it, or have each task do more.")
 
 
-def check_texts(texts: Sequence[str], field: str) -> None:
+def check_texts(texts: Sequence[Any], field: str) -> None:
     """Refuse texts that no variable can hold. No step here is per text, so a million are quick."""
     _check_count(len(texts), field)
     try:
-        joined = "".join(texts)
+        joined = os.fsencode("".join(texts))
     except TypeError:
         raise InvalidField(field, "holds something other than text", "Use strings.") from None
-    if "\0" in joined:
-        raise InvalidField(field, "holds a NUL character", "Save the file as UTF-8 text.")
+    except UnicodeEncodeError:
+        raise InvalidField(field, "holds half of a surrogate pair", "Leave it out.") from None
+    if b"\0" in joined:
+        raise InvalidField(field, "holds a NUL character", "Use plain text, saved as UTF-8.")
     if max(map(len, texts), default=0) > MOST_TASK_CHARACTERS:
         problem = f"has a task of more than {MOST_TASK_CHARACTERS:,} characters"
         raise InvalidField(field, problem, "Put the data in files, and list their names.")

@@ -133,7 +133,7 @@ class _Pass:
                 rule = f"it needs {amount(name, wanted)}, and the host has {amount(name, whole)}"
                 return refusal(self._host, waiter, rule, permanent=True)
         if most is not None and self._tasks[waiter.array_id or waiter.id] >= most:
-            rule = f"waits for its own tasks: at most {most} may run at once"
+            rule = f"at most {most} of its tasks may run at once"
             return refusal(self._host, waiter, rule)
         return None
 
@@ -202,12 +202,18 @@ class _Pass:
         waiter, ends_at = line.waiters[0], self._now + seconds
         is_firm = limit_of(waiter) is not None
         holding = Holding.of(self._host, waiter, grants, ends_at, is_firm)
-        lenders = tuple(
+        passed = tuple(
             reservation.waiter.id
             for reservation in self._reservations
-            if waiter.preemptible and self._takes_from(reservation, holding)
+            if (waiter.preemptible or is_firm) and self._takes_from(reservation, holding)
         )
-        turn = Turn(expected_seconds=0 if is_firm else seconds, borrowed_from=lenders)
+        lenders = passed if waiter.preemptible else ()
+        has_preempted = line.tasks_held > 0 and is_short(waiter)
+        turn = Turn(
+            expected_seconds=0 if is_firm else seconds,
+            went_ahead=has_preempted or bool(passed and not lenders),
+            borrowed_from=lenders,
+        )
         self._admitted.append(Admission(replace(waiter, turn=turn), grants))
         self._room.admit(holding)
         for reservation in self._reservations:
@@ -352,7 +358,7 @@ class _Pass:
         self._reservations.append(held)
         names = ", ".join(booking.title for booking in awaited[:3]) or "others"
         names += f" and {len(awaited) - 3} more" if len(awaited) > 3 else ""
-        rule = f"waits for {names} to give way"
+        rule = f"{names} must give way first"
         self._refused.setdefault(waiter.id, refusal(self._host, waiter, rule))
         return held
 

@@ -15,6 +15,7 @@ from gpuyard.executors.interface import Streams
 from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.settings import PathArgument, load_settings
 from gpuyard.model import checks
+from gpuyard.model.arrays import check_texts
 from gpuyard.model.containers import Container
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, quote
@@ -105,6 +106,8 @@ class Yard:
         is_file = isinstance(each, str | os.PathLike | None)
         if not (is_file or each):
             raise InvalidField("each", "has no task", "Give at least one.")
+        if not is_file:
+            check_texts(checks.as_tuple(each, "each"), "each")
         words = checks.as_words(command, "command")
         container = Container(
             image=image,

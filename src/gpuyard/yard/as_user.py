@@ -88,6 +88,7 @@ class OthersHandle(WorkloadHandle):
             raise GpuyardError(f"gpuyard failed as {account.pw_name}: {last_line}") from None
         if cause:
             kind = errors.NotFound if is_missing else GpuyardError
+            remedy = remedy.replace("ps --all", f"ps --user {account.pw_name.removeprefix('uid ')}")
             raise kind(f"as {account.pw_name}: {cause}", remedy)
         return result
 
@@ -103,10 +104,10 @@ class OthersHandle(WorkloadHandle):
     def hold(self, reason: str, *, by: str = "") -> None:
         self._call("hold", reason)
 
-    def release(self) -> None:
+    def release(self, *, by: str = "") -> None:
         self._call("release")
 
-    def update(self, priority: int | None, time_limit: str | None) -> None:
+    def update(self, priority: int | None, time_limit: str | None, *, by: str = "") -> None:
         self._call("update", priority, time_limit)
 
     def _refuse(self, *arguments: object, **options: object) -> NoReturn:
@@ -127,7 +128,7 @@ def _act(settings: Settings, name: str, verb: str, arguments: list[Any]) -> obje
     reconcile(ctx)
     handle = HostBackend(ctx).handle(name)
     handle.check_own()
-    options = {"by": "root"} if verb in ("stop_because", "hold") else {}
+    options = {} if verb == "status" else {"by": "root"}
     return getattr(handle, verb)(*arguments, **options)
 
 

@@ -211,6 +211,14 @@ def selected(
     ]
 
 
+def needed_first(ctx: NodeContext, targets: Sequence[Target]) -> list[Target]:
+    """Sort them so that each comes after those that it was submitted to wait for."""
+    from gpuyard.backends.host.dependencies import in_order
+
+    by_key = {target.key: target for target in targets}
+    return [by_key[key] for key in in_order(ctx, list(by_key))]
+
+
 def for_each(
     ctx: NodeContext, targets: Sequence[Target], act: Callable[[Job], None]
 ) -> list[GpuyardError]:

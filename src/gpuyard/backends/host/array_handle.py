@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import arrays, stop, task_files
+from gpuyard.backends.host import arrays, stop
 from gpuyard.backends.host.arrays import Array
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.job_view import CHECK_SECONDS, HostJobView
@@ -41,9 +41,7 @@ def task_records(job: HostJobView, states: Sequence[State] | None) -> Iterator[R
     """Yield the records of the tasks that have become jobs, in order, or of those in `states`."""
     array = Array(job.ctx, job.first)
     wanted = {ENDS.get(state, BEGUN) for state in states} if states else {BEGUN, *ENDS.values()}
-    for position in sorted(
-        at for each in wanted for at in task_files.positions(array.states, each)
-    ):
+    for position in (at for at in array.made_positions() if array.states[at : at + 1] in wanted):
         record = JobFiles(job.ctx, array.name_at(position)).load()
         if record and (not states or record.state in states):
             yield record
@@ -52,14 +50,9 @@ def task_records(job: HostJobView, states: Sequence[State] | None) -> Iterator[R
 def logs(job: HostJobView, query: "LogQuery") -> Iterator[bytes]:
     """Yield each task's log under its name, in order. A task with no output is left out."""
     ctx, array, ends_line = job.ctx, Array(job.ctx, job.first), True
-    for position in range(len(array.states)):
-        while query.follow and array.states[position : position + 1] == PENDING:
-            if (record := job.record()) is None or record.ended:
-                break
-            time.sleep(CHECK_SECONDS)
-            array = Array(ctx, record)
+    for position in _begun_positions(job, follow=query.follow):
+        if position is None:
             yield b""
-        if array.states[position : position + 1] == PENDING:
             continue
         name = array.name_at(position)
         if task := JobFiles(ctx, name).load():
@@ -71,3 +64,20 @@ def logs(job: HostJobView, query: "LogQuery") -> Iterator[bytes]:
                     title, ends_line = b"", chunk.endswith(b"\n")
                 else:
                     yield chunk
+
+
+def _begun_positions(job: HostJobView, *, follow: bool) -> Iterator[int | None]:
+    """Yield the position of each task that has begun, and None while `follow` waits for one."""
+    array, at = Array(job.ctx, job.first), 0
+    while follow and not array.record.ended and at < len(array.states):
+        if not array.may_begin(at):
+            yield at
+            at += 1
+            continue
+        time.sleep(CHECK_SECONDS)
+        yield None
+        if (record := job.record()) is None:
+            return
+        array = Array(job.ctx, record)
+    made = array.made_positions()
+    yield from (x for x in made if x >= at and array.states[x : x + 1] != PENDING)

@@ -1,12 +1,13 @@
 """Arrays: one waiter in the queue, which becomes a job for each task as its turn comes."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import job_store, lifecycle, task_files
-from gpuyard.backends.host.job_store import JobFiles
+from gpuyard.backends.host import job_store, lifecycle, programs, task_files
+from gpuyard.backends.host.job_store import POSTPONED, JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.records import Record, TaskPlace
 from gpuyard.backends.host.task_files import BEGUN, ENDS, PENDING
@@ -14,12 +15,13 @@ from gpuyard.executors.interface import ArrayTask
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.turns import Turn
 from gpuyard.model.arrays import TaskIds, parse_array
-from gpuyard.model.errors import GpuyardError, InvalidInput, NotFound
+from gpuyard.model.errors import InvalidInput, NotFound
 from gpuyard.model.names import split_task, task_name
 from gpuyard.model.statuses import STOPPED, Observation, Reason, TaskCounts
 from gpuyard.node.context import NodeContext
+from gpuyard.system.sysfs import read_text
 
-# While this many wait as jobs of their own, as for a folder that is missing, no more are made.
+# While this many wait as jobs of their own, as for a retry, no more are made.
 _MOST_REQUEUED = 256
 _LOCK_WAIT_SECONDS = 5
 # An odd number, so that no two tasks of one array get the same entry id.
@@ -55,13 +57,19 @@ class Array:
 
     @property
     def has_too_many_failures(self) -> bool:
-        most = self.terms.max_failures
-        return most is not None and self.states.count(ENDS["failed"]) >= most
+        most, earlier = self.terms.max_failures, self.terms.earlier_failures
+        return most is not None and self.states.count(ENDS["failed"]) - earlier >= most
 
     @property
     def is_halted(self) -> bool:
         """Whether no more of its tasks may begin."""
         return self.has_too_many_failures or self.files.stop_request() is not None
+
+    def postponed_task(self) -> Record | None:
+        """Return a task that waits for an obstacle to pass, which the next would meet too."""
+        name = read_text(f"{self.files.path}/{POSTPONED}")
+        task = JobFiles(self.ctx, name).load() if name else None
+        return task if task and task.reason == "postponed" and task.may_start else None
 
     def began_at(self) -> float | None:
         """Return when its first task started, as far as that one tells."""
@@ -85,7 +93,9 @@ class Array:
             array_id=array.id,
             tasks_left=None,
             tasks=None,
-            dependencies=0,
+            # Tasks that wait as jobs keep their order, and go before those that have yet to begin.
+            arrived_at=array.arrived_at
+            - math.ulp(array.arrived_at) * (len(self.states) - position),
             retries_at=0,
             turn=Turn(),
         )
@@ -102,7 +112,6 @@ class Array:
             failures=0,
             ended_at=None,
             array=None,
-            needs=(),
             has_hook=False,
             digest="",
             remove_when_ended=False,
@@ -138,6 +147,11 @@ class Array:
             raise
         files.unlock()
         return None
+
+    def made_positions(self) -> list[int]:
+        """List the positions of the tasks that have ever become jobs, in order."""
+        found = map(self.ids.position_of, self.files.task_ids())
+        return sorted(position for position in found if position is not None)
 
     def active_tasks(self) -> list[str]:
         """List the names of its tasks that are jobs, and have not ended."""
@@ -175,7 +189,7 @@ class Expansion:
         unmade = sum(x is not None and array.states[x : x + 1] == PENDING for x in self._booked)
         is_halted = array.is_halted
         is_backed_up = begun + unmade - len(booked) >= _MOST_REQUEUED
-        self._left = 0 if is_halted or is_backed_up else pending - unmade
+        self._left = 0 if is_halted or is_backed_up or array.postponed_task() else pending - unmade
         self.is_done = not (begun or booked) and (is_halted or not pending)
         self._taken = 0
         self._next = task_files.positions(array.states, PENDING)
@@ -216,6 +230,7 @@ def finish_if_done(ctx: NodeContext, name: str) -> None:
         if BEGUN in array.states or array.active_tasks():
             return
         if array.is_halted or PENDING not in array.states:
+            record = replace(record, script_has_changed=programs.has_changed(record.script))
             lifecycle.finish(LockedJob(ctx, files, record), _end_of(array))
 
 
@@ -226,27 +241,10 @@ def _end_of(array: Array) -> Observation:
     facts += [f"{counts.queued:,} never started"] * bool(counts.queued)
     if counts.succeeded == counts.total:
         return Observation("succeeded", "", 0)
-    if array.files.stop_request() is not None:
-        return replace(STOPPED, exit_code=1)
-    if counts.failed:
+    if counts.failed and array.files.stop_request() is None:
         reason: Reason = "max_failures" if counts.queued else "error"
-        return Observation("failed", ", and ".join(facts), 1, reason)
-    return replace(STOPPED, message=f"{counts.stopped:,} of its tasks were stopped", exit_code=1)
-
-
-def queue_alone(ctx: NodeContext, name: str) -> None:
-    """Make a pending task a job of its own in the queue, so that a command can act on it alone."""
-    array, position = Array.of_task(ctx, name)
-    if not array.may_begin(position):
-        return
-    if array.record.needs:
-        problem = f"{array.files.name} still waits for {array.record.needs[0].name}"
-        raise GpuyardError(problem, "Until it starts, act on the whole array.")
-    if job := array.make_job(position):
-        try:
-            lifecycle.enqueue(job)
-        finally:
-            job.let_go()
+        return Observation("failed", "; ".join(facts), 1, reason)
+    return replace(STOPPED, exit_code=1)
 
 
 def task_of(ctx: NodeContext, record: Record) -> ArrayTask | None:

@@ -158,7 +158,8 @@ def _start(ctx: NodeContext, prepared: Prepared, report: Report, *, no_wait: boo
         name, expected = job.files.name, queued.expected
         if refusal := queued.refusal:
             place = Place(expected.position, expected.starts_at, expected.start_is_firm)
-            report.waiting(name, refusal.request.describe(), refusal.describe(), place)
+            wanted = "room" if refusal.request.count == 0 else refusal.request.describe()
+            report.waiting(name, wanted, refusal.describe(), place)
         elif job.record.needs:
             report.note(f"{name} waits: {records.awaited(job.record)}")
 

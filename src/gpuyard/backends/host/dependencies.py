@@ -1,8 +1,10 @@
 """`after` and `after_any`: jobs that wait for others to end, and keep no device meanwhile."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from graphlib import CycleError, TopologicalSorter
 
 from gpuyard.backends.host import arrays, job_store, lifecycle, news
 from gpuyard.backends.host.job_store import JobFiles
@@ -17,6 +19,7 @@ from gpuyard.node.context import NodeContext
 from gpuyard.system.failures import state_errors
 
 MOST_NEEDS = 1000
+_LOCK_WAIT_SECONDS = 5
 _PAST_TENSE = {"failed": "failed", "stopped": "was stopped", news.REMOVED: "was removed"}
 
 
@@ -47,6 +50,34 @@ def is_known(ctx: NodeContext, text: str, own_name: str) -> bool:
     with suppress(NotFound):
         return any(_named_by(ctx, text, names.split(own_name)[0], own_name))
     return False
+
+
+def check_can_be_met(ctx: NodeContext, own_name: str, needs: Sequence[Need]) -> None:
+    """Refuse to rerun a job that would only fail again, for what it needs."""
+    for need in (each for each in needs if not each.any_end):
+        if (record := JobFiles(ctx, need.name).load_of(need.id)) and record.state in _PAST_TENSE:
+            raise GpuyardError(
+                f"{own_name} needs {need.name}, which {_PAST_TENSE[record.state]}",
+                f"Rerun both: gpuyard rerun --failed {shlex.join([need.name, own_name])}",
+            )
+
+
+def in_order(ctx: NodeContext, keys: Sequence[str]) -> list[str]:
+    """Sort jobs and tasks so that each comes after those that it was submitted to wait for."""
+    whole = {key: JobFiles(ctx, key).origin for key in keys}
+    earlier: dict[str, set[str]] = {files.name: set() for files in whole.values()}
+    for name, found in earlier.items():
+        with suppress(GpuyardError):
+            workload = JobFiles(ctx, name).load_spec().workload
+            for text in (*workload.after, *workload.after_any):
+                with suppress(NotFound):
+                    for record in _named_by(ctx, text, names.split(name)[0], name):
+                        found.add(JobFiles(ctx, record.entry.name).origin.name)
+    try:
+        places = {name: at for at, name in enumerate(TopologicalSorter(earlier).static_order())}
+    except CycleError:  # A label may have come to stand for later jobs too.
+        return list(keys)
+    return sorted(keys, key=lambda key: places[whole[key].name])
 
 
 def _named_by(ctx: NodeContext, text: str, namespace: str, own_name: str) -> Iterator[Record]:
@@ -103,12 +134,41 @@ def subscribe(job: LockedJob) -> None:
             files = JobFiles(ctx, need.name)
             with suppress(NotFound):
                 if files.is_task:
-                    arrays.queue_alone(ctx, need.name)
+                    queue_alone(ctx, need.name)
             news.subscribe(files, need.id, name)
-            record = files.load_of(need.id)
+            record = files.load_of(need.id) or _never_begun(ctx, need)
             if record is None or record.ended:
                 news.send(ctx, News(name, need.id, record.state if record else news.REMOVED))
-    _take_in(job, [each for each in news.unheard(ctx) if each.dependant == name])
+    # A task waits for what its array does, of which some may have gone since the array was told.
+    told = (each for each in news.unheard(ctx) if each.dependant in (name, job.files.origin.name))
+    _take_in(job, [each._replace(dependant=name) for each in told])
+
+
+def _never_begun(ctx: NodeContext, need: Need) -> Record | None:
+    """Return what stands for a task whose array has ended without it."""
+    with suppress(NotFound):
+        if names.split_task(need.name):
+            array, position = arrays.Array.of_task(ctx, need.name)
+            record = array.shown_at(position)
+            return record if record.entry.id == need.id and record.ended else None
+    return None
+
+
+def queue_alone(ctx: NodeContext, name: str) -> None:
+    """Make a pending task a job of its own in the queue, so that a command can act on it alone."""
+    array, position = arrays.Array.of_task(ctx, name)
+    if not array.may_begin(position):
+        return
+    # While it is locked, what the array waits for stays as it is.
+    with array.files.locked(_LOCK_WAIT_SECONDS) if array.record.needs else nullcontext():
+        array, position = arrays.Array.of_task(ctx, name)
+        if array.may_begin(position) and (job := array.make_job(position)):
+            try:
+                lifecycle.enqueue(job)
+                if job.record.needs:
+                    subscribe(job)
+            finally:
+                job.let_go()
 
 
 def hear_all(ctx: NodeContext) -> None:

@@ -47,9 +47,9 @@ class HostHandle(WorkloadHandle):
     def _stored_job(self) -> HostJobView:
         """Return the job. A pending task is first made one."""
         if self._files.is_task:
-            from gpuyard.backends.host import arrays
+            from gpuyard.backends.host import dependencies
 
-            arrays.queue_alone(self._ctx, self.name)
+            dependencies.queue_alone(self._ctx, self.name)
         return self._job()
 
     def check_own(self) -> None:
@@ -119,17 +119,18 @@ class HostHandle(WorkloadHandle):
         from gpuyard.backends.host import changes
 
         message = _saying(f"held by {by or 'its owner'}", reason)
-        changes.hold(self._ctx, self._files, self._stored_job().first, message)
+        changes.hold(self._ctx, self._files, self._stored_job().first, message, by=by)
 
-    def release(self) -> None:
+    def release(self, *, by: str = "") -> None:
         from gpuyard.backends.host import changes
 
-        changes.hold(self._ctx, self._files, self._stored_job().first, None)
+        changes.hold(self._ctx, self._files, self._stored_job().first, None, by=by)
 
-    def update(self, priority: int | None, time_limit: str | None) -> None:
+    def update(self, priority: int | None, time_limit: str | None, *, by: str = "") -> None:
         from gpuyard.backends.host import changes
 
-        changes.update(self._ctx, self._files, self._stored_job().first, priority, time_limit)
+        record = self._stored_job().first
+        changes.update(self._ctx, self._files, record, priority, time_limit, by=by)
 
     def rerun(self, *, only_failed: bool) -> int:
         from gpuyard.backends.host.rerun import rerun
@@ -161,8 +162,10 @@ class HostHandle(WorkloadHandle):
         if force and grace_seconds is not None:
             stop_whole(job, stop.Request(grace_seconds=grace_seconds))
         if not force:
-            if job.first.is_live or _has_running_tasks(job):
-                raise GpuyardError(f"{self.name} is running", "Stop it first, or add --force.")
+            first = job.first
+            if first.is_live or (not first.ended and (first.has_run or self._files.task_ids())):
+                state = "is running" if first.is_live else "has begun, and has not ended"
+                raise GpuyardError(f"{self.name} {state}", "Stop it first, or add --force.")
             self._ctx.executor(job.first.backend).check(self._files)
         stop_whole(job, stop.Request(may_abandon=force))
         return stop.remove(job, may_abandon=force)
@@ -179,10 +182,3 @@ def stop_whole(job: HostJobView, request: stop.Request) -> None:
 
         return array_handle.stop_all(job, request)
     return stop.stop(job, request)
-
-
-def _has_running_tasks(job: HostJobView) -> bool:
-    is_live_array = job.first.array and not job.first.ended
-    return bool(is_live_array) and any(
-        x.array_id == job.id for x in job.ctx.ledger.read().bookings()
-    )

@@ -58,6 +58,10 @@ def make_due(ctx: NodeContext, files: JobFiles, record: Record) -> None:
         "GPUYARD_LOG": (files.log_path(record) or "") if is_kept or record.output else "",
     }
     output = f"{files.shown_path}/{_OUTPUT}" if is_kept else os.devnull
+    # Made now, under the job's lock, since its folder may be being removed when the hook starts.
+    if is_kept:
+        with suppress(OSError):
+            os.mknod(f"{files.path}/{_OUTPUT}")
     files.write(
         HOOK_DUE, to_json(replace(hook, env=hook.env | variables, output=output)), sync=True
     )
@@ -81,7 +85,7 @@ def start_due(ctx: NodeContext) -> None:
             raise
         output = None
         with suppress(OSError):  # The job may have been removed.
-            output = os.open(hook.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            output = os.open(hook.output, os.O_WRONLY | os.O_APPEND)
         try:
             shell = subprocess.Popen(
                 ["/bin/sh", "-c", _SCRIPT, path, hook.command, hook.working_dir],

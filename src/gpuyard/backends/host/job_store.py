@@ -38,6 +38,8 @@ WATCHED = "watched"
 # Its `on_end` command, and a mark that this has yet to run for the coming end.
 HOOK, HOOK_DUE = "hook.json", "hook-due"
 DEPENDANTS = "dependants"
+# In an array's folder: the name of the task that was last postponed.
+POSTPONED = "postponed"
 # In an array's folder, this has a folder for each task that has become a job.
 _TASKS, _CHANGES = "tasks", "changes.json"
 # Ends the name of garbage that an engine may still be adding to.
@@ -240,6 +242,9 @@ class JobFiles(JobFolder):
             if not kept:
                 with suppress(FileNotFoundError):
                     os.rmdir(self.path)
+
+    def task_ids(self) -> list[int]:
+        return [int(name) for name in list_names(f"{self.path}/{_TASKS}") if name.isdecimal()]
 
     def _remove_tasks(self) -> None:
         for task_id in list_names(f"{self.path}/{_TASKS}"):

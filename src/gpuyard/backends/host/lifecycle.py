@@ -13,7 +13,7 @@ from contextlib import suppress
 from msgspec.structs import asdict, replace
 
 from gpuyard.backends.host import daemon, repeats
-from gpuyard.backends.host.job_store import DEPENDANTS, HOOK_DUE, STOP, WATCHED, JobFiles
+from gpuyard.backends.host.job_store import DEPENDANTS, HOOK_DUE, POSTPONED, STOP, WATCHED, JobFiles
 from gpuyard.backends.host.records import Changes, Need, Record
 from gpuyard.executors import log_files
 from gpuyard.executors.interface import Handle, JobSpec
@@ -327,6 +327,9 @@ def _clear_up(job: LockedJob) -> None:
 
 def postpone(job: LockedJob, cause: str) -> None:
     """Put a job of which nothing has run back in the queue. If this fails, `reconcile` does it."""
+    if job.files.is_task:
+        with suppress(OSError):
+            job.files.origin.write(POSTPONED, job.files.name.encode())
     _requeue(job, repeats.postponed(job.record, cause))
 
 

@@ -37,6 +37,8 @@ class ArrayTerms(Struct, frozen=True, kw_only=True):
     # As `parse_array` reads them.
     ids: str
     max_failures: int | None = None
+    # Failed tasks that `rerun` has left out. They do not count toward `max_failures` again.
+    earlier_failures: int = 0
 
 
 class TaskPlace(Struct, frozen=True, kw_only=True):
@@ -59,6 +61,8 @@ class Changes(Struct, frozen=True, kw_only=True):
     time_limit_seconds: float | UnsetType | None = UNSET
     # Why it is held, or None once it has been released.
     hold: str | UnsetType | None = UNSET
+    # Who alone may end that hold, if not its owner.
+    held_by: str | UnsetType = UNSET
 
 
 class Record(Struct, frozen=True, kw_only=True):

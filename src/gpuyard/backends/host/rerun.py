@@ -2,15 +2,22 @@
 
 from collections.abc import Sequence
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from gpuyard.backends.host import arrays, daemon, dependencies, lifecycle, task_files
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
-from gpuyard.backends.host.records import Need, Record
+from gpuyard.backends.host.records import Changes, Need, Record
 from gpuyard.backends.host.scheduler import check_may_wait
+from gpuyard.backends.host.submission import (
+    allowed_time_limit,
+    check_can_fit,
+    check_overbooking,
+    check_priority,
+)
 from gpuyard.backends.host.task_files import ENDS, PENDING
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import GpuyardError, InvalidField
 from gpuyard.node.context import NodeContext
 
 _LOCK_WAIT_SECONDS = 5
@@ -33,21 +40,46 @@ def rerun(ctx: NodeContext, name: str, *, only_failed: bool) -> int:
             raise GpuyardError(cause, "Submit it again.")
         if not record.ended and not (record.array and (only_failed or position is not None)):
             raise GpuyardError(f"{name} has not ended", "Wait for it, or stop it first.")
+        if only_failed and record.state == "succeeded":
+            return 0
         needs = record.needs
         if record.ended:
             with ctx.ledger.transaction() as ledger:
                 check_may_wait(ctx, ledger, None, no_wait=False)
             needs = _needs_again(ctx, files, record)
-        count = int(not (only_failed and record.state == "succeeded"))
+            dependencies.check_can_be_met(ctx, name, needs)
+            record = _under_todays_rules(ctx, files, record)
+        count = 1
         if record.array:
             count = _reset_tasks(arrays.Array(ctx, record), position, only_failed=only_failed)
-        if not count:
-            return 0
+            if not count:
+                return 0
+            failures = task_files.states(files).count(ENDS["failed"])
+            if not record.ended:
+                failures = min(failures, record.array.earlier_failures)
+            record = replace(record, array=replace(record.array, earlier_failures=failures))
         lifecycle.reopen(job := LockedJob(ctx, files, record), needs)
         if needs:
             dependencies.subscribe(job)
     daemon.ensure(ctx, "supervisor")
     return count
+
+
+def _under_todays_rules(ctx: NodeContext, files: JobFiles, record: Record) -> Record:
+    """Check it as a new submission is checked, and give it the time limit that one would get."""
+    entry, changes = record.entry, files.load_changes() or Changes()
+    asked = files.load_spec().workload.time_limit
+    if (updated := changes.time_limit_seconds) is not UNSET:
+        asked = "none" if updated is None else f"{updated:f}s"
+    try:
+        check_priority(ctx, entry.priority)
+        limit_seconds = allowed_time_limit(ctx, asked, entry.requests)
+    except InvalidField as error:
+        cause = f"the {error.field.replace('_', ' ')} of {files.name} {error.problem}"
+        raise GpuyardError(cause, "Lower it first, with `gpuyard update`.") from None
+    check_overbooking(ctx, entry.requests)
+    check_can_fit(ctx, ctx.inventory(), entry.requests, preemptible=entry.preemptible)
+    return replace(record, entry=replace(entry, time_limit_seconds=limit_seconds))
 
 
 def _needs_again(ctx: NodeContext, files: JobFiles, record: Record) -> tuple[Need, ...]:

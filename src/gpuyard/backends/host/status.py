@@ -310,6 +310,8 @@ def _add_tasks(ctx: NodeContext, fields: dict[str, Any], record: Record | None, 
             array = Array(ctx, record)
             fields["tasks"] = array.counts(view.bookings())
             fields["started_at"] = moment(array.began_at())
+            if not record.entry.is_held and (task := array.postponed_task()):
+                fields |= {"reason": task.reason, "message": task.message}
     counts = fields["tasks"]
     if fields["state"] == "queued" and counts.running:
         fields["state"] = "running"

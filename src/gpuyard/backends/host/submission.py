@@ -74,9 +74,7 @@ def checked_request(
         remedy = f"{error.remedy} It comes from config.toml or GPUYARD_{error.field.upper()}."
         raise InvalidInput(f"the setting {error.cause}", remedy) from None
     request = resolve(gpus, container, inventory, steps)
-    if request.overbook and not ctx.rules().of(ctx.uid).may_overbook:
-        remedy = "Leave it out, or ask the administrator."
-        raise InvalidField("overbook", "this server's rules forbid it", remedy)
+    check_overbooking(ctx, [request])
     is_free_to_choose = request.count != 0 and not request.device_ids
     if is_free_to_choose and (
         allowed := allocation_of(caller_env, inventory, ctx.vendors, request.vendor)
@@ -110,9 +108,7 @@ def new_entry(
 ) -> Entry:
     """Return a waiting entry, or refuse requests that can never fit."""
     check_priority(ctx, priority)
-    placed = place_alone(inventory, ctx.rules(), ctx.uid, requests, preemptible=preemptible)
-    if isinstance(placed, Refusal) and placed.permanent:
-        raise placed.error()
+    check_can_fit(ctx, inventory, requests, preemptible=preemptible)
     entry_id = os.urandom(8).hex()
     namespace = namespace or ctx.namespace
     supervised = Holder(lifeline=ctx.helper_lifeline("supervisor"), durable=True)
@@ -126,6 +122,20 @@ def new_entry(
         holder=supervised if detached else waiting_holder(entry_id),
         preemptible=preemptible,
     )
+
+
+def check_can_fit(
+    ctx: NodeContext, inventory: Inventory, requests: Sequence[Request], *, preemptible: bool
+) -> None:
+    placed = place_alone(inventory, ctx.rules(), ctx.uid, requests, preemptible=preemptible)
+    if isinstance(placed, Refusal) and placed.permanent:
+        raise placed.error()
+
+
+def check_overbooking(ctx: NodeContext, requests: Sequence[Request]) -> None:
+    if any(each.overbook for each in requests) and not ctx.rules().of(ctx.uid).may_overbook:
+        remedy = "Leave it out, or ask the administrator."
+        raise InvalidField("overbook", "this server's rules forbid it", remedy)
 
 
 def check_priority(ctx: NodeContext, priority: int) -> None:

@@ -39,6 +39,9 @@ _SETTLE_SECONDS = 2
 _BRIEF_SECONDS = 0.2
 # Asking systemd costs as much as starting a task.
 _RESUMING_CHECK_SECONDS = _SHUTDOWN_CHECK_SECONDS = 0.2
+_NEVER_STARTED = Observation(
+    "stopped", "it never started: too many tasks failed", reason="max_failures"
+)
 
 
 def serve(ctx: NodeContext, lifeline: Lifeline) -> None:
@@ -165,7 +168,7 @@ class _Supervisor:
 
 def _locked_job(ctx: NodeContext, booking: Booking) -> LockedJob | None:
     """Find a booking's job in its owner's own files. The ledger only says whose turn it is."""
-    files, job = JobFiles(ctx, booking.entry.name), None
+    files, job, array = JobFiles(ctx, booking.entry.name), None, None
     if files.is_task:
         with suppress(NotFound):
             array, position = arrays.Array.of_task(ctx, files.name)
@@ -180,6 +183,13 @@ def _locked_job(ctx: NodeContext, booking: Booking) -> LockedJob | None:
                 files.unlock()
     if job:
         job.record, job.lifeline = records.booked(job.record, booking.entry), booking.lifeline
+        # It was made a job before its turn, as for a dependant.
+        if array and array.has_too_many_failures and not job.record.has_run:
+            try:
+                lifecycle.finish(job, _NEVER_STARTED)
+            finally:
+                job.let_go()
+            return None
     return job
 
 
