@@ -126,7 +126,8 @@ def _job(status: Status, rows: Rows, *, is_waiter: bool) -> Job:
     if status.backend == KUBERNETES and status.namespace == status.owner:
         name = status.name  # The page has the owner beside it.
     if status.backend == KUBERNETES and (status.node or status.started_at or status.reason):
-        message = ""  # Once a pod is placed, its message can quote its image or its output.
+        # Once a pod is placed, its message can quote its image or its output.
+        message = "it has begun, and its other tasks wait their turn" * bool(status.tasks)
     if status.backend == KUBERNETES and starts_at and status.time_limit_seconds and not is_waiter:
         ends_at, end_is_firm = starts_at + round(status.time_limit_seconds), True
     return Job(
