@@ -11,7 +11,7 @@ from tests.support.cli import Cli
 from tests.web.scene import USERS
 from tests.web.server import Server
 
-_FLAGS = "--disable-gpu", "--disable-lcd-text", "--disable-quic", "--disable-background-networking"
+_FLAGS = "--disable-gpu", "--disable-quic", "--disable-background-networking"
 _NAMESPACES = "--net", "--mount", "--uts"
 # The users get their names from a file that only these processes see.
 _SET_UP = (

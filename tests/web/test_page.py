@@ -176,7 +176,7 @@ def test_axe_finds_nothing_in_light_or_dark_and_patterns_stand_for_colours(busy,
     parts = page.locator("#now .legend .swatch").evaluate_all(f"all => all.map({pattern})")
     assert len(set(map(tuple, parts))) == 4
     firm, guess = (page.locator(x).first.evaluate(pattern)[0] for x in (".bar.firm", ".bar.guess"))
-    assert (firm, guess) == ("none", "repeating-linear-gradient")
+    assert (firm, guess) == ("none", "linear-gradient")
 
 
 def test_empty_and_broken_states_say_what_is_wrong_and_it_recovers(books, visit, cli):

@@ -60,7 +60,7 @@ const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 function reasons(message) {
   const [first, ...rest] = message.split("; ").map(capitalized);
   if (rest.length < 2) return capitalized(message);
-  const summary = h("summary", null, first, " · ", h("span.detail", null, `${rest.length} more reasons`));
+  const summary = h("summary", null, first, " ", h("span.detail", null, `and ${rest.length} more reasons`));
   return h("details", null, summary, h("ul", null, rest.map((clause) => h("li", null, clause))));
 }
 
