@@ -3,8 +3,9 @@
 import gc
 from typing import NoReturn
 
-# Imports make many objects and no garbage, so the default of 700 only costs time.
-_ALLOCATIONS_PER_COLLECTION = 50_000
+# Imports make many objects and no garbage, so the default of 700 only costs time. The most,
+# about 72,000, are made by a launch on Kubernetes.
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 def main() -> NoReturn:
