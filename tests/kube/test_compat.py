@@ -65,6 +65,7 @@ def test_containers_on_one_card_and_an_image_that_is_missing(kube):
     assert kube.running("pair")["spec"]["containers"][0]["resources"]["limits"] == {
         "ephemeral-storage": "1Mi",
         "nvidia.com/gpu": "2",
+        "gpuyard.io/nvidia-milli": "2k",
     }
     for name, own in named.items():
         seen, cards = kube.seen_by("pair", name), [HOSTS["node2"].devices[at] for at in own]

@@ -26,7 +26,15 @@ def cpx_card(kube):
 
 
 def test_the_vendors_resources_labels_and_runtime_class(kube, cpx_card):
-    spec = {"runtimeClassName": "nvidia", "nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-L40S"}}
+    l40s = HOSTS["node1"].devices[0]
+    facts = {
+        "product": "NVIDIA-L40S",
+        "memory": str(l40s.memory_bytes >> 20),
+        "count": "2",
+        "family": "ada-lovelace",
+    }
+    selector = {f"nvidia.com/gpu.{name}": value for name, value in facts.items()}
+    spec = {"runtimeClassName": "nvidia", "nodeSelector": selector}
     by_label = {"nodeSelector": {"amd.com/gpu.vram.24G": "8"}}
     with kube.in_mig_mode():
         kube.create(

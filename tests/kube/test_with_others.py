@@ -20,6 +20,8 @@ from tests.upgrade.installation import RELEASE, export_release, has_release
 SMALL = [card.id for card in HOSTS["node2"].devices]
 MOVED = {"agent": VALUES["agent"] | {"nodeSelector": {"example.com/gpus": "gpuyard"}}}
 REGISTER = "hami.io/node-nvidia-register"
+# The release needs them, and today's image lacks them.
+DROPPED_LIBRARIES = "lightkube", "lightkube-models", "h2", "hpack", "hyperframe"
 DRY = {"params": {"dryRun": "All"}}
 
 
@@ -28,9 +30,12 @@ def released_chart(installed, tmp_path):
     """The release's chart, and an image of its Python code with today's native libraries."""
     if not has_release():
         pytest.skip(f"the history lacks {RELEASE}")
-    export_release(tmp_path, "src/gpuyard", "deploy/chart")
+    export_release(tmp_path, "src/gpuyard", "deploy/chart", "constraints.txt")
     shutil.copytree(ROOT / "src/gpuyard/_native", tmp_path / "src/gpuyard/_native")
-    derive_image(installed, list(HOSTS), "released", tmp_path / "src/gpuyard")
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"
+    where = "--constraint", tmp_path / "constraints.txt", "--target", tmp_path / "src"
+    subprocess.run([*pip, *where, *DROPPED_LIBRARIES], check=True)
+    derive_image(installed, list(HOSTS), "released", tmp_path / "src")
     # The release cannot read today's snapshots.
     words = sys.executable, "-m", "gpuyard", "--simulate", "mixed", "snapshot"
     snapshot = subprocess.check_output(words, env=os.environ | {"PYTHONPATH": f"{tmp_path}/src"})
@@ -82,6 +87,7 @@ def assert_nothing_is_left(kube):
 
     def left():
         names = kube.kubectl("get", kinds, "-n", "kube-system", "-o", "name").stdout.split()
+        names = [name for name in names if "-test-" not in name]  # Other tests' own roles.
         return [name for name in names if "gpuyard" in name or "runtimeclass" in name]
 
     eventually(lambda: not left())
@@ -90,6 +96,9 @@ def assert_nothing_is_left(kube):
 
 def check_pods_are_passed_on(kube):
     """node2 has the vendor's plugin, and then HAMi's annotation too."""
+    kube.create(pod("spilled", gpu=2))  # node1 has one idle card.
+    assert kube.running("spilled")["spec"]["nodeName"] == "node2"
+    kube.delete("spilled")
     kube.create(pod("pinned", node="node2", gpu=1))
     assert kube.running("pinned")["spec"]["schedulerName"] == "default-scheduler"
     assert "NVIDIA_VISIBLE_DEVICES" not in kube.seen_by("pinned").env
@@ -123,6 +132,8 @@ def check_pods_are_passed_on(kube):
         edit_node(kube, "node2", annotations={REGISTER: None})
     exempt = kube.post(pod("exempt", gpu=1, labels={"example.com/exempt": ""}), **DRY)
     assert exempt.json()["spec"]["schedulerName"] == "default-scheduler"
+    elsewhere = kube.http.post("/api/v1/namespaces/default/pods", json=pod("x", gpu=1), **DRY)
+    assert elsewhere.json()["spec"]["schedulerName"] == "default-scheduler"
 
 
 def check_the_autoscaler_sees_a_full_node(kube):
@@ -176,7 +187,12 @@ def test_an_upgrade_a_move_node_by_node_and_an_uninstall(installed, released_cha
         | MOVED
         | {
             "scheduler": {"kubeSchedulerImage": VALUES["scheduler"]["kubeSchedulerImage"]},
-            "webhook": {"objectSelector": exempt},
+            "webhook": {
+                "objectSelector": exempt,
+                "namespaceSelector": {
+                    "matchLabels": {"kubernetes.io/metadata.name": kube.namespace}
+                },
+            },
             "config": VALUES["config"] | {"autoscaler": {"full_after_seconds": 0.1}},
         }
     )

@@ -9,8 +9,8 @@ REPOSITORY = "localhost/gpuyard"
 _OCI = "application/vnd.oci.image"
 
 
-def derive_image(cluster, nodes, tag, package, base="lab"):
-    """Give the nodes an image that runs `package`. They have all of it but one layer already."""
+def derive_image(cluster, nodes, tag, packages, base="lab"):
+    """Give the nodes an image that runs the folder `packages`. They have its other layers."""
 
     def ctr(node, *arguments):
         return cluster.lab("exec", node, "ctr", "-n", "k8s.io", *arguments).stdout
@@ -26,7 +26,7 @@ def derive_image(cluster, nodes, tag, package, base="lab"):
         return {"mediaType": f"{_OCI}.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
 
     with tarfile.open(fileobj=(layer := io.BytesIO()), mode="w") as tar:
-        tar.add(package, "overlay/gpuyard")
+        tar.add(packages, "overlay")
     manifest["layers"].append(blob("layer.v1.tar", layer.getvalue()))
     config["rootfs"]["diff_ids"].append(manifest["layers"][-1]["digest"])
     config["config"]["Env"].append("PYTHONPATH=/overlay")
