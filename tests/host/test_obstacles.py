@@ -69,7 +69,8 @@ def test_a_share_holds_though_the_first_supervisors_installation_is_gone(cli, tm
     cli.finish("all")
     for name in ("new", "old"):
         cli("wait", name)
-        assert cli.json("get", name)["grants"][0]["isolation"] == "library"
+        (grant,) = cli.json("get", name)["grants"]
+        assert (name, grant["isolation"], grant["isolation_note"]) == (name, "library", "")
 
 
 def test_a_suspended_supervisor_keeps_no_card_from_others(cli):

@@ -52,3 +52,10 @@ def test_a_wrong_variable_is_named(monkeypatch):
     monkeypatch.setenv("GPUYARD_POLICY", "tight")
     with pytest.raises(InvalidInput, match="GPUYARD_POLICY: 'tight'"):
         load_settings()
+
+
+def test_a_setting_of_the_queue_before_backfill_is_named_with_the_step_to_take(tmp_path):
+    (path := tmp_path / "config.toml").write_text('policy = "spread"\nmax_passes = 3\n')
+    with pytest.raises(InvalidInput, match=r"2: max_passes: is gone") as caught:
+        load_settings(path)
+    assert caught.value.remedy == "Delete that line."

@@ -35,7 +35,7 @@ def cordon(options: Options, cards: Sequence[str], reason: str) -> None:
     _change(ctx, {each: Cordon(card_id=each, by=by, reason=reason) for each in ids})
     for entry in ctx.ledger.read().bookings():
         if labels := {x.device_label: None for x in entry.grants or () if x.card_id in ids}:
-            say(f"{entry.title} runs on, on GPU {','.join(labels)}")
+            say(f"{entry.title} is still running on GPU {','.join(labels)}")
 
 
 @click.command()

@@ -60,8 +60,8 @@ def start(status: Status) -> str:
 
 
 def array_seconds_left(status: Status) -> float | None:
-    """Estimate the time to an array's end, once a task's end or a time limit gives ground to."""
-    if status.tasks and status.ends_at and (status.tasks.ended or status.time_limit_seconds):
+    """Estimate the time to an array's end, once a task's end gives ground to."""
+    if status.tasks and status.ends_at and status.tasks.ended:
         return seconds_until(status.ends_at)
     return None
 

@@ -174,7 +174,9 @@ def _from_file(path: str) -> Mapping[str, object]:
     from gpuyard.inputs.text import read_file
 
     root = toml_reader.parse(read_file(path), path, example='policy = "spread"')
-    with schema.locating(root, path):
-        values = asdict(schema.build(Settings, root))
     given = root.value if isinstance(root.value, dict) else {}
+    with schema.locating(root, path):
+        for field in sorted(given.keys() & {"max_passes", "max_pass_seconds"}):
+            raise InvalidField(field, "is gone, since the queue backfills", "Delete that line.")
+        values = asdict(schema.build(Settings, root))
     return {field: value for field, value in values.items() if field in given}

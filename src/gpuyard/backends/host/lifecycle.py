@@ -281,7 +281,8 @@ def finish(job: LockedJob, end: Observation) -> None:
 def _as_booked(job: LockedJob) -> Entry:
     """Return the entry with the grants that the ledger has, since shares can be resized."""
     entry = job.record.entry
-    if any(not grant.whole for grant in entry.grants or ()):
+    # Of a brief job the record knows more than the ledger.
+    if not job.is_brief and any(not grant.whole for grant in entry.grants or ()):
         with suppress(StateError):
             if (stored := job.ctx.ledger.read().entries.get(entry.id)) and stored.grants:
                 return replace(entry, grants=stored.grants, requests=stored.requests)
