@@ -329,7 +329,7 @@ def test_a_damaged_ledger_is_reported_and_left_as_it_is(examine, yard, tmp_path,
     for statement, expected in {
         "BEGIN EXCLUSIVE": "unchecked: ",
         "PRAGMA user_version = 99": "Upgrade gpuyard",
-        "INSERT INTO entries VALUES ('x', '{')": "is damaged",
+        "INSERT INTO entries (id, entry) VALUES ('x', '{')": "is damaged",
     }.items():
         with closing(sqlite3.connect(path, isolation_level=None)) as connection:
             connection.execute(statement)

@@ -21,6 +21,12 @@ def test_a_sweep_retries_keeps_its_logs_and_leaves_no_container(cli, engine):
     eventually(lambda: engine.leftovers() == [])
 
 
+def test_the_foreground_prints_every_attempt_of_a_container_that_fails_at_once(cli, engine):
+    flags = "--rm", "--retries", "1", "--image", IMAGE
+    result = cli("run", *flags, "--", "sh", "-c", "echo try $GPUYARD_ATTEMPT; exit 4", status=4)
+    assert result.stdout == "try 1\ntry 2\n"
+
+
 def test_a_container_is_rerun_and_its_hook_gets_each_log(cli, engine):
     hook = 'cat "$GPUYARD_LOG" >> "$WORD"'
     flags = "--name", "w", "--on-end", hook, "--image", IMAGE, "-e", "WORD"

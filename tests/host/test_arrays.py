@@ -132,6 +132,7 @@ def test_failures_are_listed_and_only_they_are_rerun(cli):
     cli("wait", "s")
     assert runs(cli) == [(0, 1), (1, 1), (1, 2), (2, 1), (3, 1), (3, 2)]
     assert cli("logs", "s[3]").stdout == "kept\n"
+    assert cli.json("get", "s")["started_at"] == cli.json("get", "s[1]")["started_at"]
     assert "nothing of s has failed" in cli("rerun", "s", "--failed").stderr
     cli("rerun", "s[0]")
     cli("wait", "s")

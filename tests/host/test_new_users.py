@@ -60,6 +60,10 @@ def test_a_waiter_on_a_full_host(cli, yard):
         ("run --model Qwen/Qwen2.5 true", "HBM3, not Qwen/Qwen2.5"),
         ("run vllm/vllm-openai", "--image"),
         ("run RATE=1 true", "--env"),
+        ("run --array 0-1 --output o-%a true", "{task}"),
+        ("run --after a,b true", "Repeat it"),
+        ("wait x --timeout soon", "such as 5m"),
+        ("web --listen http://localhost:80", "HOST:PORT"),
         ("apply -f {root}/examples/kubernetes/vllm-amd.yaml", "kubectl apply"),
     ],
 )
@@ -95,3 +99,26 @@ def test_the_manuals_webhook_carries_any_message(cli):
         server.handle_request()
     assert posts == [{"text": f"job stopped: stopped on request: {reason}"}]
     assert not (cli.folder / "hacked").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [("command: [true]", "belongs to a container"), ("services: {}", "a Compose file")],
+)
+def test_a_file_of_another_shape_gets_the_right_advice(cli, text, advice):
+    assert advice in cli("apply", "-f", "-", input=text, status=2).stderr
+
+
+def test_slurms_name_for_a_task_does_not_lead_to_its_whole_array(cli):
+    cli("run", "-d", "--name", "12345", "--array", "0-2", "--", "true")
+    assert "'12345[2]'" in cli("stop", "12345_2", status=1).stderr
+
+
+@pytest.mark.parametrize("words", ["run -- python tr", "sbatch tr", "run --env-file tr"])
+def test_the_shell_completes_files_where_one_is_expected(cli, words):
+    env = {
+        "_GPUYARD_COMPLETE": "bash_complete",
+        "COMP_WORDS": f"gpuyard {words}",
+        "COMP_CWORD": str(len(words.split())),
+    }
+    assert cli(env=cli.env | env).stdout == "file,tr\n"

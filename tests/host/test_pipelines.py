@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -226,3 +227,16 @@ def test_a_status_has_the_folder_the_log_and_whether_the_script_has_changed(cli)
     assert (status["changed_script"], status["working_dir"]) == (str(script), str(cli.folder))
     with open(status["log_path"]) as log:
         assert log.read() == "two\n"
+
+
+def test_get_names_the_log_of_a_hook_that_has_failed(cli):
+    cli("run", "--name", "j", "--on-end", "exit 7", "--", "true")
+    path = eventually(lambda: cli.json("get", "j")["hook_log_path"])
+    assert Path(path).read_text() == "gpuyard: the hook exited with status 7\n"
+    assert path in cli("get", "j").stdout
+
+
+def test_the_foreground_tells_of_a_retry_during_its_pause(cli):
+    run = cli.start("run", "--name", "j", "--retries", "20", "--", "sh", "-c", "exit 4")
+    assert any("of 20 is to come: exited with status 4" in line for line in run.stderr)
+    cli("stop", "j")

@@ -59,6 +59,14 @@ def test_a_short_job_uses_the_cards_that_are_kept_for_a_large_one(member):
     bob("wait", "all")
 
 
+def test_a_firm_start_stays_firm_whatever_is_guessed_of_later_jobs(cli):
+    cli.hold("first", "--gpus", "7", "--time-limit", "2h")
+    cli.hold("next", "--gpus", "2", "--time-limit", "4h")
+    cli.hold("open-ended")
+    cli.hold("last", "--time-limit", "5h")
+    assert [cli.json("get", name)["start_is_firm"] for name in ("next", "last")] == [True, False]
+
+
 def test_a_preempted_process_saves_returns_to_the_queue_and_runs_again(member):
     alice, bob, carol = member(ALICE), member(BOB), member(CAROL)
     saver(alice, "spare", "--gpus", "4")

@@ -12,8 +12,9 @@ import click
 from gpuyard.backends import PLACES
 from gpuyard.inputs.settings import Settings, load_settings
 from gpuyard.model.checks import check_name
-from gpuyard.model.errors import GpuyardError, StateError
+from gpuyard.model.errors import GpuyardError, InvalidField, StateError
 from gpuyard.model.text import printable, to_json
+from gpuyard.model.units import parse_duration
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -23,7 +24,25 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _FOR_UNENDED = ("stop", "hold", "release", "update", "resize", "exec")
-SECONDS = click.FloatRange(0, 1e9)
+_MOST_SECONDS = 1e9
+
+
+class _Seconds(click.ParamType[float]):
+    name = "seconds"
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        """Read a number of seconds, or a length of time such as 5m."""
+        with suppress(InvalidField):
+            return min(parse_duration(value, ""), _MOST_SECONDS)
+        with suppress(ValueError):
+            if 0 <= float(value) <= _MOST_SECONDS:
+                return float(value)
+        raise click.BadParameter("give seconds, or a time such as 5m", ctx, param)
+
+
+SECONDS = _Seconds()
 
 
 class Options:
@@ -110,7 +129,7 @@ def place_options(command: Command) -> Command:
         kept_option(
             "--on",
             type=click.Choice(PLACES),
-            help="Default: this host, and clusters where you have work.",
+            help="By default, work starts on this host, and is also looked for in your clusters.",
         ),
     ):
         command = option(command)
@@ -159,6 +178,12 @@ def complete_hosts(
 
     hosts = [CompletionItem(name) for name in BUILTIN_HOSTS if name.startswith(start)]
     return hosts or [CompletionItem(start, type="file")]
+
+
+def complete_files(
+    context: click.Context, parameter: click.Parameter, start: str
+) -> list["CompletionItem"]:
+    return click.Path().shell_complete(context, parameter, start)
 
 
 def complete_names(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

@@ -5,22 +5,27 @@ Its output is its log, and a signal that would end this process stops it first.
 
 import signal
 import sys
+import time
 from collections.abc import Callable
 
+from gpuyard.backends.interface import WorkloadHandle
 from gpuyard.cli.common import die_by_signal, say
 from gpuyard.cli.waiting import exit_status_of
+from gpuyard.executors.commands import LogQuery
 from gpuyard.model.workloads import KUBERNETES
 from gpuyard.yard.job import Job
 
 _ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_LOOK_SECONDS = 0.3
 
 
 class _Interrupted(BaseException):
     pass
 
 
-def follow(job: Job, *, prints_log: bool, removes: bool) -> int:
+def follow(handle: WorkloadHandle, *, prints_log: bool, removes: bool) -> int:
     """Return the workload's exit status."""
+    job = Job(handle)
     received: list[int] = []
 
     def interrupt(number: int, _: object) -> None:
@@ -31,7 +36,7 @@ def follow(job: Job, *, prints_log: bool, removes: bool) -> int:
 
     _on_signals(interrupt)
     try:
-        exit_code = _wait(job, prints_log=prints_log)
+        exit_code = _wait(handle, prints_log=prints_log)
     except (_Interrupted, OSError) as error:
         # After a hang-up, clearing the progress bar fails too.
         if not (received or isinstance(error, BrokenPipeError)):
@@ -64,11 +69,20 @@ def _stop(job: Job, *, removes: bool) -> None:
         say(f"{job.name}: {status.tasks}", f"To go on with it: gpuyard rerun {job.name} --failed")
 
 
-def _wait(job: Job, *, prints_log: bool) -> int:
-    for chunk in job.logs(follow=True) if prints_log else ():
+def _wait(handle: WorkloadHandle, *, prints_log: bool) -> int:
+    job, told_attempt, looked_at = Job(handle), 1, time.monotonic()
+    # Its submission has said why, if it ended at once.
+    has_ended_at_once = next(handle.watch(0)).reason == "dependency"
+    for chunk in handle.logs(LogQuery(follow=True)) if prints_log else ():
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
+        if not chunk and time.monotonic() - looked_at >= _LOOK_SECONDS:
+            seen, looked_at = next(handle.watch(0)), time.monotonic()
+            # A pause before a retry can be minutes long.
+            if seen.reason == "retrying" and seen.attempt > told_attempt:
+                told_attempt = seen.attempt
+                say(seen.message)
     exit_code, status = exit_status_of(job, None), job.status()
-    if not status.tasks and status.reason not in ("", "error"):
+    if not (status.tasks or status.reason in ("", "error") or has_ended_at_once):
         say(status.message)
     return exit_code

@@ -207,6 +207,7 @@ def _host_notes(inventory: Inventory) -> Iterator[str]:
     absent = [each for each in inventory.vendors if each.state == "absent"]
     if not inventory.devices:
         yield from (f"{each.vendor}: absent: {each.reason}" for each in absent)
+        yield "To try gpuyard with no GPU: export GPUYARD_SIMULATE=dgx-h100"
     elif absent:
         yield f"absent: {', '.join(each.vendor for each in absent)}"
     if inventory.simulated:

@@ -14,6 +14,8 @@ from gpuyard.cli.common import (
     Command,
     Options,
     complete_devices,
+    complete_files,
+    complete_names,
     die_by_signal,
     kept_option,
     place_options,
@@ -158,8 +160,20 @@ class _Suggestions(click.Choice[str]):
 @click.option("--max-parallel", type=int, metavar="N", help="At most this many tasks at once.")
 @click.option("--max-failures", type=int, metavar="N", help="Start no more once N tasks failed.")
 @click.option("--retries", type=int, default=0, metavar="N", help="Try again after a failure.")
-@click.option("--after", multiple=True, metavar="NAME|KEY=VALUE", help="Once that has succeeded.")
-@click.option("--after-any", multiple=True, metavar="NAME|KEY=VALUE", help="Once that has ended.")
+@click.option(
+    "--after",
+    multiple=True,
+    shell_complete=complete_names,
+    metavar="NAME|KEY=VALUE",
+    help="Once that has succeeded.",
+)
+@click.option(
+    "--after-any",
+    multiple=True,
+    shell_complete=complete_names,
+    metavar="NAME|KEY=VALUE",
+    help="Once that has ended.",
+)
 @click.option("--on-end", metavar="COMMAND", help="Run this in a shell when it has ended.")
 @_start_options
 @click.option(
@@ -169,7 +183,13 @@ class _Suggestions(click.Choice[str]):
 @click.option(
     "-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass yours on."
 )
-@click.option("--env-file", multiple=True, metavar="FILE", help="The same, from a .env file.")
+@click.option(
+    "--env-file",
+    multiple=True,
+    shell_complete=complete_files,
+    metavar="FILE",
+    help="The same, from a .env file.",
+)
 @click.option("-w", "--workdir", type=click.Path(), metavar="FOLDER", help="Run in this folder.")
 @click.option("--output", type=click.Path(), metavar="FILE", help="Add its output to this file.")
 @click.option("--rm", "remove", is_flag=True, help="Forget the workload when it ends.")
@@ -206,7 +226,13 @@ class _Suggestions(click.Choice[str]):
 @click.option(
     "--ipc", type=click.Choice(["host", "private"]), help="Share the host's, and its /dev/shm."
 )
-@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@click.argument(
+    "command",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    shell_complete=complete_files,
+    metavar="-- COMMAND...",
+)
 @click.pass_obj
 def run(options: Options, /, **flags: Any) -> int:
     """Run a command or a container on GPUs that have room, waiting for them if need be.
@@ -293,21 +319,23 @@ def _planned(
     options: Options, workload: Workload, how: RunOptions
 ) -> tuple[Submission, AfterStart]:
     """Return the submission, and what this command does once a detached workload is submitted."""
+    is_array = workload.needs_detaching() in ("array", "each", "tasks")
+    if is_array and "%a" in (how.streams.output or ""):
+        raise InvalidField("output", "%a is Slurm's pattern", "Write {task} for a task's id.")
     if how.streams.detached:
         return submit.plan(options.node_context(), workload, how), _print_name
     if not (field := workload.needs_detaching()):
         return submit.plan(options.node_context(), workload, how), _wait_for_namesake
     if how.streams.stdin or how.streams.tty:
         raise InvalidField(field, "leaves no terminal or stdin to pass on", "Leave out -i and -t.")
-    is_array = field in ("array", "each", "tasks")
 
     def follow(submission: Submission) -> int:
         from gpuyard.cli import follow
-        from gpuyard.yard.job import Job
 
         prints_log = not (is_array or how.streams.output or workload.output)
-        job = Job(submission.handle())
-        return follow.follow(job, prints_log=prints_log, removes=how.remove_when_ended)
+        return follow.follow(
+            submission.handle(), prints_log=prints_log, removes=how.remove_when_ended
+        )
 
     detached = replace(how, streams=replace(how.streams, detached=True), remove_when_ended=False)
     return submit.plan(options.node_context(), workload, detached), follow

@@ -103,7 +103,8 @@ def first_failures(job: Job, status: Status) -> list[Status]:
 def _say_outcome(job: Job, status: Status) -> None:
     counts = status.tasks or TaskCounts()
     is_explained = status.reason in ("", "error") or status.message == STOPPED.message
-    say(f"{job.name}: {counts}" + ("" if is_explained else f" ({status.message})"))
+    why = "too many failures" if status.reason == "max_failures" else status.message
+    say(f"{job.name}: {counts}" + ("" if is_explained else f" ({why})"))
     if not (failed := first_failures(job, status)):
         return
     for task in failed:

@@ -1,6 +1,6 @@
 """`replay --jobs`: what this host's queue makes of a trace, beside first come, first served."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from gpuyard.cli.common import Options, print_json, say
@@ -10,18 +10,19 @@ from gpuyard.hardware.detection import read_host
 from gpuyard.inputs.job_traces import read_jobs
 from gpuyard.inputs.rules import NO_RULES, parse_rules
 from gpuyard.model.requests import Request
+from gpuyard.model.units import format_rough_duration
 from gpuyard.placement.refusal import Refusal
 from gpuyard.queueing.quotas import place_alone
 from gpuyard.queueing.replay import Figures, Outcome, measure, replay, replay_in_order
 
-# The title, the field, its unit and its format.
-_ROWS = (
-    ("Mean wait", "mean_wait_s", 3600, "{:,.2f} h"),
-    ("Longest wait", "longest_wait_s", 3600, "{:,.2f} h"),
-    ("Mean slowdown", "mean_slowdown", 1, "{:,.1f}"),
-    ("Worst user's slowdown", "worst_user_slowdown", 1, "{:,.1f}"),
-    ("Utilization", "utilization_percent", 1, "{:.1f}%"),
-    ("Preemptions", "preemptions", 1, "{:,.0f}"),
+# The title, the field and its format.
+_ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
+    ("Mean wait", "mean_wait_s", format_rough_duration),
+    ("Longest wait", "longest_wait_s", format_rough_duration),
+    ("Mean slowdown", "mean_slowdown", "{:,.1f}".format),
+    ("Worst user's slowdown", "worst_user_slowdown", "{:,.1f}".format),
+    ("Utilization", "utilization_percent", "{:.1f}%".format),
+    ("Preemptions", "preemptions", "{:,.0f}".format),
 )
 
 
@@ -45,14 +46,17 @@ def replay_jobs(options: Options, path: str, rules_path: str | None, output_form
         print_json({"summary": figures, "first_come_first_served": baseline, "jobs": outcomes})
     elif figures and baseline:
         print_table(("", "THIS QUEUE", "FIRST COME", "RATIO"), _rows(figures, baseline))
-        print_notes([_note(outcomes, len({job.user for job in jobs}), len(inventory.devices))])
+        notes = [_note(outcomes, len({job.user for job in jobs}), len(inventory.devices))]
+        if figures.preemptions:
+            notes.append("A preempted job is taken to need 60 s to save, and 60 s to load.")
+        print_notes(notes)
 
 
 def _rows(figures: Figures, baseline: Figures) -> Iterator[list[str]]:
-    for title, field, unit, style in _ROWS:
+    for title, field, shown in _ROWS:
         ours, theirs = getattr(figures, field), getattr(baseline, field)
         ratio = f"{ours / theirs:.2f}" if theirs else UNKNOWN
-        yield [title, style.format(ours / unit), style.format(theirs / unit), ratio]
+        yield [title, shown(ours), shown(theirs), ratio]
 
 
 def _note(outcomes: Sequence[Outcome], users: int, cards: int) -> str:

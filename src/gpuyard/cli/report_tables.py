@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from gpuyard.cli.common import print_json, say
+from gpuyard.cli.tables import format_labels, print_lines, print_notes, print_table
 from gpuyard.inputs.job_traces import TraceJob
 from gpuyard.inputs.rules import groups_of
 from gpuyard.ledger.history import HOUR_SECONDS, KEPT_DAYS, Ended
@@ -54,8 +55,6 @@ def print_users(period: Period, output_format: str, *, simulated: bool) -> None:
         return print_json(_bounds(period) | {"users": users, "total": total})
     if output_format == "csv":
         return _print_csv(Totals, users)
-    from gpuyard.cli.tables import print_lines, print_notes, print_table
-
     span = f"{_local(period.since)} to {_local(period.until)} {time.strftime('%Z')}"
     span += ", on a simulated host" * simulated
     if not users:
@@ -91,9 +90,7 @@ def print_jobs(period: Period, output_format: str) -> None:
         return print_json(_bounds(period) | {"jobs": bookings})
     if output_format == "csv":
         return _print_csv(Booking, bookings)
-    from gpuyard.cli.tables import print_table
-
-    headers = "NAME", "USER", "CARDS", "BEGAN", "ENDED", "WAITED", "PEAK MEMORY", "UTILIZATION"
+    headers = "NAME", "USER", "CARDS", "BEGAN", "RAN", "WAITED", "PEAK MEMORY", "UTILIZATION"
     return print_table(headers, map(_booking_row, bookings))
 
 
@@ -119,9 +116,11 @@ def _booking_row(booking: Booking) -> list[str]:
     return [
         booking.name if booking.jobs == 1 else f"{booking.name} ({booking.jobs:,} jobs)".strip(),
         booking.user,
-        ",".join(booking.cards),
+        format_labels(booking.cards),
         _local(booking.began_at.timestamp()),
-        _local(booking.ended_at.timestamp()) if booking.ended_at else "running",
+        format_rough_duration((booking.ended_at - booking.began_at).total_seconds())
+        if booking.ended_at
+        else "running",
         format_rough_duration(booking.wait_seconds),
         "-" if booking.peak_memory_bytes is None else format_bytes(booking.peak_memory_bytes),
         _known(booking.utilization_percent, "{:.0f}%"),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuyard.backends.host.backend import HostBackend
 from gpuyard.backends.interface import RunOptions, Submission
 from gpuyard.cli import launch
-from gpuyard.cli.common import Options, say
+from gpuyard.cli.common import Options, complete_files, say
 from gpuyard.executors.interface import Streams
 from gpuyard.model.errors import InvalidInput
 from gpuyard.model.workloads import Workload
@@ -38,7 +38,13 @@ class _Sbatch(click.Command):
 
 
 @click.command(cls=_Sbatch, context_settings={"ignore_unknown_options": True})
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[SCRIPT [ARGUMENTS]...]")
+@click.argument(
+    "words",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    shell_complete=complete_files,
+    metavar="[SCRIPT [ARGUMENTS]...]",
+)
 @click.pass_context
 def sbatch(context: click.Context, words: Sequence[str]) -> int:
     """Submit a Slurm batch script, from a file or stdin, to this host.

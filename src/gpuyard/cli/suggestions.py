@@ -37,6 +37,7 @@ _OPTIONS = {
     ("ps", "-t"): "Write: --state queued",
     ("ps", "--start"): "Leave it out: each waiter's expected start is always shown.",
     ("stop", "--all"): "Give names, or a --label that they were run with.",
+    ("web", "--port"): "Write: --listen 127.0.0.1:PORT",
     ("rm", "--all"): "--ended takes all that have ended.",
 }
 

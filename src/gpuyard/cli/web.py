@@ -11,7 +11,14 @@ from gpuyard.model.errors import InvalidInput, quote
 
 
 @click.command()
-@click.option("--listen", "address", default="127.0.0.1:9472", metavar="ADDRESS", show_default=True)
+@click.option(
+    "--listen",
+    "address",
+    default="127.0.0.1:9472",
+    metavar="ADDRESS",
+    show_default=True,
+    help="HOST:PORT, or :PORT for every interface.",
+)
 @click.option(
     "--allow-host",
     "names",

@@ -63,7 +63,7 @@ def _state_rows(status: Status, failures: Sequence[Status]) -> _Rows:
     yield "State", status.state
     yield "Reason", status.reason
     if status.tasks:
-        yield "Tasks", f"{status.tasks.total:,}: {status.tasks}"
+        yield "Tasks", f"{status.tasks} (of {status.tasks.total:,})"
         for at, task in enumerate(failures):
             yield "" if at else "Failed", f"{task.full_name}: {phrases.failure(task)}"
         if failures and (more := status.tasks.failed - len(failures)) > 0:
@@ -92,7 +92,7 @@ def _queue_rows(status: Status) -> _Rows:
 
 
 def _submission_rows(status: Status) -> _Rows:
-    each = " for each task" * bool(status.tasks)
+    each = ", per task" * bool(status.tasks)
     yield "Owner", status.owner
     yield "Array", status.array
     yield "Task", status.task
@@ -101,6 +101,7 @@ def _submission_rows(status: Status) -> _Rows:
     yield "Command", shlex.join(status.command or ())
     yield "Folder", status.working_dir
     yield "Logs" if status.tasks else "Log", status.log_path
+    yield "Hook's log", status.hook_log_path
     yield "Pid", status.pid
     yield "Request", status.request + each
     yield "CPUs", status.cpus and f"{status.cpus:g}{each}"
@@ -132,7 +133,10 @@ def status_rows(status: Status, failures: Sequence[Status] = ()) -> list[tuple[s
         *_submission_rows(status),
         *_device_rows(status),
         ("Ports", ", ".join(map(str, status.ports))),
-        *((f"Container {each.name}", _container(each)) for each in status.containers),
+        *(
+            (f"Container {x.name}", x.image if status.tasks else _container(x))
+            for x in status.containers
+        ),
         ("Labels", ", ".join(map("=".join, status.labels.items()))),
         ("Annotations", ", ".join(map("=".join, status.annotations.items()))),
         ("Submitted", _when(status.submitted_at)),

@@ -35,7 +35,8 @@ def latest_attempt(folder: JobFolder) -> int:
 
 def attempt_to_show(seen: Observation) -> int:
     """Return the current attempt, or between two the last, whose output its owner is after."""
-    return seen.attempt - (seen.state == "queued" and seen.was_ready)
+    has_run = seen.was_ready or (seen.exit_code is not None and seen.attempt > 1)
+    return seen.attempt - (seen.state == "queued" and has_run)
 
 
 def drop_oldest(folder: JobFolder, attempt: int) -> None:

@@ -169,6 +169,8 @@ class Status(Struct, frozen=True, kw_only=True):
     command: tuple[str, ...] | None = None
     working_dir: str | None = None
     log_path: str | None = None
+    # Set once its `on_end` command has printed anything, or failed.
+    hook_log_path: str | None = None
     # The file that it runs, if that has changed between its submission and its start.
     changed_script: str | None = None
     pid: int | None = None

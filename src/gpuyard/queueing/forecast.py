@@ -62,6 +62,8 @@ class _Forecast:
         self._turns: list[tuple[Entry, int]] = []
         self._placed: set[str] = set()
         self._reserved: dict[str, Expectation] = {}
+        # The firm starts of the real pass, which hold whatever is guessed of other jobs.
+        self._promised: dict[str, Expectation] = {}
         self._never: set[str] = set()
         # What has been freed by the end of a job with no time limit.
         self._doubted: set[Hashable] = set()
@@ -70,6 +72,7 @@ class _Forecast:
     def play(self, plan: Schedule, most_work: float) -> None:
         simulation, work = self._simulation, 0
         self._never = {key for key, refusal in plan.refused.items() if refusal.permanent}
+        self._promised = {key: x for key, x in plan.reserved.items() if x.start_is_firm}
         while True:
             self._apply(plan)
             work += _WORK_OF_A_PASS + len(simulation.lines) + _WORK_OF_A_START * len(plan.admitted)
@@ -187,6 +190,10 @@ class _Forecast:
 
     def expectations(self) -> dict[str, Expectation]:
         found, position, unknown = self._found, 1, Expectation()
+        for key, promised in self._promised.items():
+            guess = found.get(key, unknown)
+            if not guess.start_is_firm and guess.starts_at == promised.starts_at:
+                found[key] = replace(guess, start_is_firm=True, end_is_firm=promised.end_is_firm)
         self._turns.sort(key=lambda turn: (not turn[0].is_placeholder, -turn[0].priority))
         for waiter, places in self._turns:
             if waiter.id in self._waiters:

@@ -33,14 +33,19 @@ def listen(address: str, option: str) -> socket.socket:
     """Listen on `HOST:PORT`, where an empty host is every interface."""
     host, colon, port = address.rpartition(":")
     host = host.strip("[]")
-    if not (colon and port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
+    if "/" in host or not (
+        colon and port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536
+    ):
         raise InvalidInput(f"{option}: {quote(address)} is no address", "Write HOST:PORT or :PORT.")
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
         opened = socket.create_server((host, int(port)), family=family, dualstack_ipv6=both)
     except (OSError, UnicodeError, TypeError) as error:
-        raise GpuyardError(f"{option}: cannot listen on {address}: {error}") from None
+        why = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise GpuyardError(
+            f"{option}: cannot listen on {address}: {why}", "Choose another address."
+        ) from None
     # Inherited by each connection. Without it a reply's body waits 40 ms behind its headers.
     opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return opened

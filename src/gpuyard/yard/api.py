@@ -108,6 +108,15 @@ class Yard:
             raise InvalidField("each", "has no task", "Give at least one.")
         if not is_file:
             check_texts(checks.as_tuple(each, "each"), "each")
+        for field, value, example in (
+            ("time_limit", time_limit, "2h"),
+            ("memory", memory, "16Gi"),
+            ("array", array, "0-199"),
+        ):
+            if not isinstance(value, str | None):
+                raise InvalidField(
+                    field, f"{quote(value)} is not text", f'Write it as in "{example}".'
+                )
         words = checks.as_words(command, "command")
         container = Container(
             image=image,

@@ -44,6 +44,7 @@ def start(submission: Submission, report: Report) -> int | None:
     change = submission.change()
     if change == "none":
         report.note(f"{submission.name} is unchanged")
-    elif change == "update":
-        report.note(f"{submission.name} has its new priority and time limit")
-    return submission.start(change, report)
+    wait_status = submission.start(change, report)
+    if change == "update":
+        report.note(f"{submission.name} was updated in place")
+    return wait_status

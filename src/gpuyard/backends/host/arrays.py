@@ -73,7 +73,7 @@ class Array:
 
     def began_at(self) -> float | None:
         """Return when its first task started, as far as that one tells."""
-        first = JobFiles(self.ctx, self.name_at(0)).load()
+        first = JobFiles(self.ctx, self.name_at(self.terms.first_position)).load()
         is_of_this_run = first and (first.started_at or 0) >= self.record.entry.arrived_at
         return first.started_at if first and is_of_this_run else None
 

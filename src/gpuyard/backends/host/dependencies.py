@@ -94,6 +94,8 @@ def _named_by(ctx: NodeContext, text: str, namespace: str, own_name: str) -> Ite
         if not has_any:
             raise NotFound(f"no workload of yours has {quote(text)}", "Submit those first.")
         return
+    if "," in text or ":" in text:
+        raise InvalidField("after", f"{quote(text)} is not one name", "Repeat it for each name.")
     key = names.qualify(text, namespace)
     if key == own_name or (names.split_task(key) or (key,))[0] == own_name:
         raise InvalidField("after", f"{own_name} would wait for itself", "Name another.")

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.host.job_store import HOOK, HOOK_DUE, JobFiles
+from gpuyard.backends.host.job_store import HOOK, HOOK_DUE, HOOK_LOG, JobFiles
 from gpuyard.backends.host.records import Record
 from gpuyard.executors.caller import Caller
 from gpuyard.model.text import to_json
@@ -22,7 +22,6 @@ from gpuyard.node.user_folder import HOOKS
 from gpuyard.system.procfs import WORKLOAD_VARIABLE
 from gpuyard.system.sysfs import list_names
 
-_OUTPUT = "hook.log"
 _SCRIPT = """
 command -p rm -- "$0" 2> /dev/null || exit 0
 cd "$2" || cd /
@@ -57,11 +56,11 @@ def make_due(ctx: NodeContext, files: JobFiles, record: Record) -> None:
         "GPUYARD_EXIT_CODE": "" if record.exit_code is None else str(record.exit_code),
         "GPUYARD_LOG": (files.log_path(record) or "") if is_kept or record.output else "",
     }
-    output = f"{files.shown_path}/{_OUTPUT}" if is_kept else os.devnull
+    output = f"{files.shown_path}/{HOOK_LOG}" if is_kept else os.devnull
     # Made now, under the job's lock, since its folder may be being removed when the hook starts.
     if is_kept:
         with suppress(OSError):
-            os.mknod(f"{files.path}/{_OUTPUT}")
+            os.mknod(f"{files.path}/{HOOK_LOG}")
     files.write(
         HOOK_DUE, to_json(replace(hook, env=hook.env | variables, output=output)), sync=True
     )

@@ -37,6 +37,7 @@ ABANDON = "abandon"
 WATCHED = "watched"
 # Its `on_end` command, and a mark that this has yet to run for the coming end.
 HOOK, HOOK_DUE = "hook.json", "hook-due"
+HOOK_LOG = "hook.log"
 DEPENDANTS = "dependants"
 # In an array's folder: the name of the task that was last postponed.
 POSTPONED = "postponed"
@@ -272,6 +273,13 @@ class JobFiles(JobFolder):
         name = _TASKS if record.array else log_files.name_of(record.attempt)
         is_written_here = record.detached and not record.containers and not record.needs
         return f"{self.shown_path}/{name}" if is_written_here or self.has(name) else None
+
+    def hook_log_path(self) -> str | None:
+        """Return the file with its hook's output and failure, if there was either."""
+        with suppress(OSError):
+            if os.stat(f"{self.path}/{HOOK_LOG}").st_size:
+                return f"{self.shown_path}/{HOOK_LOG}"
+        return None
 
     def load_changes(self) -> Changes | None:
         changes: Changes | None = self.load_json(_CHANGES, Changes) if self.has(_CHANGES) else None

@@ -39,6 +39,8 @@ class ArrayTerms(Struct, frozen=True, kw_only=True):
     max_failures: int | None = None
     # Failed tasks that `rerun` has left out. They do not count toward `max_failures` again.
     earlier_failures: int = 0
+    # The task that this attempt begins with.
+    first_position: int = 0
 
 
 class TaskPlace(Struct, frozen=True, kw_only=True):

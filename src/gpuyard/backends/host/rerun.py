@@ -54,10 +54,15 @@ def rerun(ctx: NodeContext, name: str, *, only_failed: bool) -> int:
             count = _reset_tasks(arrays.Array(ctx, record), position, only_failed=only_failed)
             if not count:
                 return 0
-            failures = task_files.states(files).count(ENDS["failed"])
-            if not record.ended:
-                failures = min(failures, record.array.earlier_failures)
-            record = replace(record, array=replace(record.array, earlier_failures=failures))
+            states, terms = task_files.states(files), record.array
+            failures = states.count(ENDS["failed"])
+            if record.ended:
+                terms = replace(
+                    terms, earlier_failures=failures, first_position=states.index(PENDING)
+                )
+            else:
+                terms = replace(terms, earlier_failures=min(failures, terms.earlier_failures))
+            record = replace(record, array=terms)
         lifecycle.reopen(job := LockedJob(ctx, files, record), needs)
         if needs:
             dependencies.subscribe(job)

@@ -1,5 +1,6 @@
 """Statuses, from the owner's records and the ledger together."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -93,6 +94,8 @@ def not_found(ctx: NodeContext, name: str) -> NotFound:
                 )
             return NotFound(f"{name} belongs to {owner}", remedy)
     close = suggest(name, job_store.names(ctx, active=False))
+    if task := re.fullmatch(r"([0-9]+)_([0-9]+)", name):  # Slurm's spelling.
+        close = f"Did you mean the task '{task[1]}[{task[2]}]'?"
     return NotFound(
         f"there is no workload named {name}",
         close if close.startswith("Did") else "`gpuyard ps --all` lists them.",
@@ -263,6 +266,8 @@ def _add_record(ctx: NodeContext, fields: dict[str, Any], record: Record) -> Non
 
         with suppress(StateError):
             fields["task"] = (task := task_of(ctx, record)) and valid_unicode(task.text)
+    if record.has_hook and record.ended:
+        fields["hook_log_path"] = JobFiles(ctx, record.entry.name).hook_log_path()
     if record.usage:
         advice = advice_for(fields["grants"], record.usage, succeeded=record.state == "succeeded")
         fields |= {"usage": record.usage, "advice": advice}

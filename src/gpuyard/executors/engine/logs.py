@@ -27,7 +27,7 @@ def across_attempts(job: JobView, query: LogQuery) -> Iterator[bytes]:
         if is_over:
             yield from log_files.read(job.folder, attempt, query.tail, lambda: False)
         else:
-            yield from map(_joined, read(job, query))
+            yield from map(_joined, read(job, query, attempt))
         seen = job.observe()
         if not (query.follow and seen and seen.attempt > attempt):
             return
@@ -49,10 +49,15 @@ def _joined(batch: list[Output]) -> bytes:
     return b"".join([data for _, data in batch])
 
 
-def read(job: JobView, query: LogQuery) -> Iterator[list[Output]]:
+def read(job: JobView, query: LogQuery, attempt: int | None = None) -> Iterator[list[Output]]:
     """Yield the output in batches, and an empty one whenever none has come for a moment."""
     follow = query.follow
-    while (seen := job.observe()) and follow and seen.state == "queued":
+    while seen := job.observe():
+        if attempt and seen.attempt > attempt:  # It has come and gone between two looks.
+            yield from _saved(job.folder, attempt)
+            return
+        if not (follow and seen.state == "queued"):
+            break
         yield _idle()
     group = load_group(job.folder) if seen and seen.state != "queued" else None
     if seen is None or group is None:

@@ -102,6 +102,9 @@ def _not_found(program: str) -> CannotStart:
     remedy = "Check its spelling and PATH."
     if " " in program:
         remedy = "Give the program and each argument as separate words, or use: sh -c '...'"
+    elif "/" not in program and os.path.isfile(program):
+        start = "python " if program.endswith(".py") else "./"
+        remedy = f"For the file in this folder, write: {start}{program}"
     elif "=" in program:
         remedy = "Set a variable with --env, before the command."
     elif not program.startswith((".", "/", "~")) and ("/" in program or ":" in program):
