@@ -32,7 +32,7 @@ def test_a_preempted_job_saves_loads_and_keeps_its_progress(cli):
     waits = [document[key]["mean_wait_s"] for key in ("summary", "first_come_first_served")]
     assert waits == [(170 + 60) / 2, 900 / 2]
     table = cli("replay", "--jobs", "jobs.csv").stdout
-    assert table.splitlines()[1].split() == ["Mean", "wait", "0.03", "h", "0.12", "h", "0.26"]
+    assert table.splitlines()[1].split() == ["Mean", "wait", "1m55s", "7m30s", "0.26"]
 
 
 def test_rules_apply_to_the_names_and_groups_of_the_trace(cli):

@@ -62,7 +62,7 @@ class _Forecast:
         self._turns: list[tuple[Entry, int]] = []
         self._placed: set[str] = set()
         self._reserved: dict[str, Expectation] = {}
-        # The firm starts of the real pass, which hold whatever is guessed of other jobs.
+        # Firm starts on kept room, which hold whatever is guessed of the jobs that pass.
         self._promised: dict[str, Expectation] = {}
         self._never: set[str] = set()
         # What has been freed by the end of a job with no time limit.
@@ -72,8 +72,8 @@ class _Forecast:
     def play(self, plan: Schedule, most_work: float) -> None:
         simulation, work = self._simulation, 0
         self._never = {key for key, refusal in plan.refused.items() if refusal.permanent}
-        self._promised = {key: x for key, x in plan.reserved.items() if x.start_is_firm}
         while True:
+            self._note_promises(plan)
             self._apply(plan)
             work += _WORK_OF_A_PASS + len(simulation.lines) + _WORK_OF_A_START * len(plan.admitted)
             if not simulation.lines or work > most_work:
@@ -82,6 +82,14 @@ class _Forecast:
                 self._never |= {waiter.id for waiter in simulation.waiters()}
                 return
             plan = schedule(simulation.state())
+
+    def _note_promises(self, plan: Schedule) -> None:
+        for key, expected in plan.reserved.items():
+            if (waiter := self._waiters.get(key)) and expected.start_is_firm:
+                rests_on = *expected.device_ids, CORES, MEMORY, waiter.owner_uid
+                is_first = expected.position == 1 or not self._doubted
+                if is_first and not self._has_guessed and self._doubted.isdisjoint(rests_on):
+                    self._promised.setdefault(key, expected)
 
     def _apply(self, plan: Schedule) -> None:
         now = self._simulation.now
