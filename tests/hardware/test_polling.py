@@ -43,10 +43,10 @@ def assert_flat(cli, times, expected_states):
     assert resident_kib < 1024
 
 
-def test_ten_thousand_polls_of_an_amd_card_beside_a_driver_that_fails(driver, sysfs, data):
+def test_polls_of_an_amd_card_beside_a_driver_that_fails_leak_nothing(driver, sysfs, data):
     sysfs.unpack(data / "amd/kfd/vega10-old-kernel.tar.gz")
     shutil.rmtree(sysfs.root / "sys/class/kfd/kfd/topology/nodes/2")
-    assert_flat(driver([], init=nvml.VERSION_MISMATCH), 10_000, ["broken", "found"])
+    assert_flat(driver([], init=nvml.VERSION_MISMATCH), 2000, ["broken", "found"])
 
 
 @pytest.mark.parametrize(

@@ -76,15 +76,25 @@ def within_allocation(ids: Sequence[str], inventory: Inventory, settings: Settin
     raise NoDevices(cause, "Unset it, or name a card with --device.")
 
 
-def reserve(yard: Yard, gpus: Gpus, wait_seconds: float, tell: Callable[[str], None]) -> Lease:
+@contextmanager
+def reserve(
+    yard: Yard, gpus: Gpus, wait_seconds: float, tell: Callable[[str], None]
+) -> Iterator[Lease]:
+    """Book the cards under a name that tells others why, and leave no record of it."""
     name = f"selftest-{os.getpid()}"
     try:
-        return yard.reserve(gpus, name=name, no_wait=True)
+        lease = yard.reserve(gpus, name=name, no_wait=True)
     except NoRoom as error:
         if not wait_seconds:
             raise
         tell(f"waiting for a card: {error.cause}")
-    return yard.reserve(gpus, name=name, timeout_seconds=wait_seconds)
+        lease = yard.reserve(gpus, name=name, timeout_seconds=wait_seconds)
+    try:
+        yield lease
+    finally:
+        lease.release()
+        with suppress(GpuyardError):
+            yard.job(name, on="local").remove()
 
 
 @contextmanager
