@@ -122,7 +122,8 @@ def time_bindings(lab, count):
 
 def schedule_all(lab, command, count):
     lab.lab("stop", "kube", "scheduler")
-    lab.http.delete(PODS, params={"gracePeriodSeconds": 0}, timeout=600)
+    while lab.get(PODS, limit=1)["items"]:  # The API server gives a call a minute at most.
+        lab.http.delete(PODS, params={"gracePeriodSeconds": 0}, timeout=600)
     post_all(lab, PODS, waiting_pods(count, bool(command)))
     names, counted = resource_names(Config()), Config().vendor_of
     managed = [{"name": x, "ignoredByScheduler": x not in counted} for x in names]
@@ -293,7 +294,7 @@ def launch(lab, rounds=30, listed=500):
         return sum(int(x.split()[-1]) for x in counts if 'verb="LIST"' in x or 'verb="GET"' in x)
 
     before, taken = reads(), seconds(f"{GPUYARD} ps --on kubernetes --format json")
-    print(f"ps of {listed}: {taken:.2f} s, {reads() - before} call")
+    print(f"ps of {listed}: {taken:.2f} s, {reads() - before} calls")
 
 
 def main(*names):
