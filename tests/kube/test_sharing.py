@@ -261,7 +261,9 @@ def test_a_quota_holds_at_admission_and_at_placement(kube):
 
 
 def test_the_examples_are_admitted_and_placed(kube):
-    kube.kubectl("apply", "-n", kube.namespace, "-f", ROOT / "examples/kubernetes")
+    # Not the roles beside them, which would outlive the namespace. test_mirroring.py uses those.
+    for path in (ROOT / "examples/kubernetes").glob("vllm-*.yaml"):
+        kube.kubectl("apply", "-n", kube.namespace, "-f", path)
     eventually(lambda: sum("nodeName" in each["spec"] for each in kube.pods()) == 4)
     assert all(
         json.dumps(grant_of(each)).count('"compute_percent": 40') == 1 for each in kube.pods()

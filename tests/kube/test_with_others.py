@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -90,7 +91,9 @@ def assert_nothing_is_left(kube):
         names = [name for name in names if "-test-" not in name]  # Other tests' own roles.
         return [name for name in names if "gpuyard" in name or "runtimeclass" in name]
 
-    eventually(lambda: not left())
+    with suppress(AssertionError):  # The next line names what is left.
+        eventually(lambda: not left())
+    assert left() == []
     assert [(marks_on(kube, name), files_on(kube, name)) for name in HOSTS] == [([], [])] * 2
 
 
