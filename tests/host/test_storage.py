@@ -182,3 +182,15 @@ def test_a_queued_job_that_meets_a_full_disk_at_its_turn_is_tried_again(cli, sma
     cli("wait", "job")
     assert (cli.folder / "runs").read_text() == "ran\n"
     assert cli.json("get", "job")["message"] == ""
+
+
+def test_an_attempt_that_fails_on_a_full_disk_is_retried(cli, small_disk):
+    script = f'echo ran >> runs; {UNTIL_FILE[2]}; [ "$GPUYARD_ATTEMPT" = 2 ]'
+    cli("run", "-d", "--name", "job", "--retries", "1", "--", "sh", "-c", script, "go")
+    eventually(lambda: cli.in_state("watched"))
+    fill(small_disk)
+    (cli.folder / "go").touch()
+    assert eventually(lambda: cli.json("get", "job")["reason"]) in ("retrying", "postponed")
+    (small_disk / "filler").unlink()
+    cli("wait", "job")
+    assert (cli.folder / "runs").read_text() == "ran\nran\n"

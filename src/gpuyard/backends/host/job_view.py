@@ -104,6 +104,6 @@ class HostJobView:
 
     def _last_record(self, fd: int | None) -> Record:
         data = b"" if fd is None else os.pread(fd, os.fstat(fd).st_size, 0).strip()
-        if not data:
+        if not (data and (record := self.folder.decode(data)).ended):
             raise NotFound(f"{self.folder.name} was removed")
-        return self.folder.decode(data)
+        return record

@@ -399,8 +399,9 @@ def _requeue(job: LockedJob, again: repeats.Repeat) -> None:
     try:
         job.files.save(queued)
     except StateError:
+        # On a full disk, the space that was set aside for its end holds its next attempt.
         if not ((stored := job.files.load()) and stored.state == "queued"):
-            raise
+            job.files.save_last(queued)
     job.files.mark_queued()
     job.record = queued
     claims.withdraw(job.lifeline.claim_fds)
