@@ -77,7 +77,9 @@ def test_the_example_files(shell):
     sweep = Cli(shell.folder, shell.env, [sys.executable])("examples/sweep.py")
     assert sweep.stdout.count("exit 0: trained at ") == 5
     workload = blocks("docs/workload-files.md", "yaml")[0]
-    assert '"--epochs"' in shell("-c", "gpuyard apply --dry-run -f -", input=workload).stdout
+    assert (
+        '"train.py",\n    "3"' in shell("-c", "gpuyard apply --dry-run -f -", input=workload).stdout
+    )
 
 
 def test_the_python_page(cli):

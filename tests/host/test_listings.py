@@ -120,7 +120,9 @@ def test_an_arrays_row_failures_and_tasks(cli, yard):
     row = rows_of(cli("ps").stdout)["s"]
     assert " ~" in row and row.endswith("12/100 done, 11 failed, 2 running")
     shown = cli("get", "s").stdout
-    assert "100: 86 queued, 2 running, 1 succeeded, 11 failed" in shown and "Time left:" in shown
+    assert (
+        "86 queued, 2 running, 1 succeeded, 11 failed (of 100)" in shown and "Time left:" in shown
+    )
     assert "s[10]: exit status 3 (10)" in shown and "1 more; see: gpuyard ps --tasks s" in shown
     running = cli.json("ps", "--tasks", "s", "--state", "running", "--state", "starting")
     assert [task["name"] for task in running] == ["s[12]", "s[13]"]

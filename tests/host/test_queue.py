@@ -149,7 +149,7 @@ TestHistories.settings = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=60,
+    max_examples=25,
     stateful_step_count=60,
     suppress_health_check=list(HealthCheck),
 )

@@ -22,13 +22,19 @@ def as_gpustack(cli):
 
 def eventually(check, seconds=60):
     """The first true result. The limit only catches a hang; it measures nothing."""
-    began = time.monotonic()
-    while not (result := check()):
-        waited = time.monotonic() - began
+    began, asks = time.monotonic(), 0
+    while True:
+        asked_at = time.monotonic()
+        if result := check():
+            return result
+        waited, asking_seconds, asks = (
+            time.monotonic() - began,
+            time.monotonic() - asked_at,
+            asks + 1,
+        )
         assert waited < seconds, "the condition never held"
         # Asking costs processor time, which is what a long wait is usually for.
-        time.sleep(min(0.03 + waited / 20, 0.3))
-    return result
+        time.sleep(min(0.03 + waited / 20, 0.3) + min(asking_seconds, (asks - 1) / 10, 1))
 
 
 def process_state(pid):
@@ -132,12 +138,12 @@ class Cli:
         found = glob.glob(f"**/{pattern}", root_dir=state, recursive=True, include_hidden=True)
         return [state / each for each in found]
 
-    def helpers(self, name):
+    def helpers(self, *names):
         """Pids of the helpers that have this test's own state folder open."""
         found, state = [], self.env.get("GPUYARD_HOME") or self.folder
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                if (folder / "comm").read_text().strip() == name and any(
+                if (folder / "comm").read_text().strip() in names and any(
                     os.path.realpath(fd).startswith(f"{state}/") for fd in (folder / "fd").iterdir()
                 ):
                     found.append(int(folder.name))
@@ -153,12 +159,12 @@ class Cli:
         for process in self.started:
             with process:
                 process.kill()
-        if self.helpers("yard-keeper") or self.helpers("yard-supervisor"):
+        if self.helpers("yard-keeper", "yard-supervisor", "yard-parent"):
             listed = self("ps", "--format", "json", status=None).stdout
             own = [each for each in json.loads(listed or "[]") if each["command"] is not None]
             if names := [f"{each['namespace']}/{each['name']}" for each in own]:
                 self("stop", "--grace", "0", *names, status=None)
-        # One may be waiting for an engine that this test never brings back.
-        for pid in self.helpers("yard-keeper"):
+        # One may be waiting for an engine or for room on a disk, which this test never brings back.
+        for pid in self.helpers("yard-keeper", "yard-supervisor"):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -93,7 +93,8 @@ def play(standins, *workloads, is_virtual=True, seed=0, prepare=None, **options)
     count = sum(len(workload.processes) for workload in workloads)
     program = standins / ("virtual-job" if is_virtual else "job")
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        # The leases' keeper lingers, and may be opening the ledger just as it is deleted.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         yard = stack.enter_context(gpuyard.Yard(simulate="dgx-h100", home=f"{folder}/home"))
         leases = [stack.enter_context(_reserve(yard, workload)) for workload in workloads]
         for at in (at for at, workload in enumerate(workloads) if workload.is_sibling):

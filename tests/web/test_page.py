@@ -100,7 +100,7 @@ def test_a_busy_host_shows_its_cards_timeline_queue_and_week(busy, visit, cli):
 
     waiting = [x["name"] for x in sorted(cli.json("ps"), key=lambda x: x["queue_position"] or 99)]
     assert [text.split()[0] for text in texts(page.locator("td.job"))][:4] == waiting[:4]
-    assert "at most 2 may run at once" in texts(page.locator("td.why"))[1]
+    assert "At most 2 of its tasks may run at once" in texts(page.locator("td.why"))[1]
     assert "34 of 40" in texts(page.locator(".array"))[0]
     assert "31 succeeded 3 failed 2 running 4 queued" in texts(page.locator(".array"))[0]
 

@@ -212,6 +212,8 @@ def _main(role: Role) -> None:
 
     libc.set_process_name(f"yard-{role}")
     settings, lifeline_fd, session_key = json.load(sys.stdin)
+    if lifeline_fd is not None and not os.fstat(lifeline_fd).st_nlink:
+        return  # A program has deleted its state folder while we loaded, and we must not make it.
     ctx = NodeContext(msgspec.convert(settings, Settings), may_fork=True)
     if lifeline_fd is None:
         ensure(ctx, role)
