@@ -23,8 +23,8 @@ class _Interrupted(BaseException):
     pass
 
 
-def follow(handle: WorkloadHandle, *, prints_log: bool, removes: bool) -> int:
-    """Return the workload's exit status."""
+def follow(handle: WorkloadHandle, log: LogQuery | None, *, removes: bool) -> int:
+    """Print that log, if any, and return the workload's exit status."""
     job = Job(handle)
     received: list[int] = []
 
@@ -36,7 +36,7 @@ def follow(handle: WorkloadHandle, *, prints_log: bool, removes: bool) -> int:
 
     _on_signals(interrupt)
     try:
-        exit_code = _wait(handle, prints_log=prints_log)
+        exit_code = _wait(handle, log)
     except (_Interrupted, OSError) as error:
         # After a hang-up, clearing the progress bar fails too.
         if not (received or isinstance(error, BrokenPipeError)):
@@ -69,11 +69,11 @@ def _stop(job: Job, *, removes: bool) -> None:
         say(f"{job.name}: {status.tasks}", f"To go on with it: gpuyard rerun {job.name} --failed")
 
 
-def _wait(handle: WorkloadHandle, *, prints_log: bool) -> int:
+def _wait(handle: WorkloadHandle, log: LogQuery | None) -> int:
     job, told_attempt, looked_at = Job(handle), 1, time.monotonic()
     # Its submission has said why, if it ended at once.
     has_ended_at_once = next(handle.watch(0)).reason == "dependency"
-    for chunk in handle.logs(LogQuery(follow=True)) if prints_log else ():
+    for chunk in handle.logs(log) if log else ():
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
         if not chunk and time.monotonic() - looked_at >= _LOOK_SECONDS:

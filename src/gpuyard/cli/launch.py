@@ -331,11 +331,13 @@ def _planned(
 
     def follow(submission: Submission) -> int:
         from gpuyard.cli import follow
+        from gpuyard.executors.commands import LogQuery
 
+        # An applied workload's earlier attempts may be those of one that it has replaced.
+        log = LogQuery(follow=True, first_attempt=None if how.is_applied else 1)
         prints_log = not (is_array or how.streams.output or workload.output)
-        return follow.follow(
-            submission.handle(), prints_log=prints_log, removes=how.remove_when_ended
-        )
+        handle = submission.handle()
+        return follow.follow(handle, log if prints_log else None, removes=how.remove_when_ended)
 
     detached = replace(how, streams=replace(how.streams, detached=True), remove_when_ended=False)
     return submit.plan(options.node_context(), workload, detached), follow

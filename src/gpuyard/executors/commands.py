@@ -22,6 +22,8 @@ class LogQuery(Struct, frozen=True):
     container: str | None = None
     # How many attempts before the current one.
     previous: int = 0
+    # Begin with this attempt, and not with the current one.
+    first_attempt: int | None = None
 
     def __post_init__(self) -> None:
         if self.tail is not None:

@@ -297,9 +297,9 @@ class JobFiles(JobFolder):
         return record
 
     def wait_until_watched(self, seconds: float = _WATCHED_SECONDS) -> bool:
-        """Wait for a moment until a keeper has the job, or it has ended. False if neither comes."""
+        """Wait for a moment until a keeper has the job, or its attempt is over. Else False."""
         deadline = time.monotonic() + seconds
-        while self.is_active and not self.has(WATCHED):
+        while os.path.exists(self._started_marker) and not self.has(WATCHED):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)

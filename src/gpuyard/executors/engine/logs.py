@@ -21,7 +21,7 @@ def across_attempts(job: JobView, query: LogQuery) -> Iterator[bytes]:
     """Yield the latest attempt's output and, when following, that of the attempts after it."""
     if (seen := job.observe()) is None:
         return
-    attempt = log_files.attempt_to_show(seen)
+    attempt = query.first_attempt or log_files.attempt_to_show(seen)
     while seen:
         is_over = attempt < seen.attempt or (seen.ended and not _has_containers(job, seen))
         if is_over:

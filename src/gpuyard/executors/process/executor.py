@@ -140,7 +140,7 @@ def _log(job: JobView, query: "LogQuery") -> Iterator[bytes]:
     seen, tail = job.observe(), query.tail
     if seen is None:
         return
-    attempt = log_files.attempt_to_show(seen)
+    attempt = query.first_attempt or log_files.attempt_to_show(seen)
 
     def may_grow() -> bool:
         now = job.observe() if query.follow else None
