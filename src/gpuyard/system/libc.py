@@ -15,11 +15,12 @@ _MPOL_DEFAULT, _MPOL_BIND = 0, 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 # Where /proc/PID/stat has arg_start and arg_end, counted from the field after the name.
 _ARGUMENT_BOUNDS = slice(45, 47)
+_LIBC, _PAIR = ctypes.CDLL(None, use_errno=True), ctypes.c_int * 2
 
 
 def _prctl(option: int, value: object) -> None:
     zero = ctypes.c_ulong(0)
-    ctypes.CDLL(None).prctl(option, value, zero, zero, zero)
+    _LIBC.prctl(option, value, zero, zero, zero)
 
 
 def adopt_orphans() -> None:
@@ -61,12 +62,12 @@ def unbind_memory() -> None:
 def _set_memory_policy(mode: int, mask: bytes | None, bits: int) -> bool:
     number = _SET_MEMPOLICY.get(os.uname().machine, -1)
     arguments = ctypes.c_long(mode), mask, ctypes.c_ulong(bits)
-    return bool(ctypes.CDLL(None).syscall(ctypes.c_long(number), *arguments) == 0)
+    return bool(_LIBC.syscall(ctypes.c_long(number), *arguments) == 0)
 
 
 def socket_pair() -> tuple[int, int]:
     """Return two connected sockets that keep messages apart. `socket` is slow to import."""
-    fds, library = (ctypes.c_int * 2)(), ctypes.CDLL(None, use_errno=True)
-    if library.socketpair(_AF_UNIX, _SOCK_SEQPACKET | os.O_CLOEXEC, 0, fds):
+    fds = _PAIR()
+    if _LIBC.socketpair(_AF_UNIX, _SOCK_SEQPACKET | os.O_CLOEXEC, 0, fds):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fds[0], fds[1]

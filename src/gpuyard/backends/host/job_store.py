@@ -181,12 +181,18 @@ class JobFiles(JobFolder):
                 os.mkdir(f"{self.path}/{_TASKS}", 0o700)
 
     def mark_active(self) -> None:
-        with state_errors(self.shown_path), suppress(FileExistsError):
-            os.mknod(self._marker)
+        self._mark(self._marker)
 
     def mark_started(self) -> None:
+        self._mark(self._started_marker)
+
+    def _mark(self, marker: str) -> None:
+        """Add a name to an index. A link costs a sweep far less than a new file for each task."""
         with state_errors(self.shown_path), suppress(FileExistsError):
-            os.mknod(self._started_marker)
+            try:
+                os.link(self.origin._marker, marker)
+            except OSError:
+                os.mknod(marker)
 
     def mark_queued(self) -> None:
         self.drop(WATCHED)
