@@ -46,9 +46,8 @@ class HostMetrics:
         page, ctx, node = Page(), self._ctx, self._node
         is_simulated = bool(ctx.settings.simulate)
         inventory = self._hardware.ask(self._look)
-        seen = self._ledger.ask(
-            lambda: overview(ctx, inventory or Inventory(simulated=is_simulated))
-        )
+        shown = inventory or Inventory(simulated=is_simulated)
+        seen = self._ledger.ask(lambda: overview(ctx, shown, with_forecast=False))
         page.add(families.BUILD, 1, __version__, self._component)
         page.add(families.SIMULATED, is_simulated, node)
         page.add(families.SOURCE_UP, inventory is not None, node, self._hardware.name)

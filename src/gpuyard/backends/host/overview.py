@@ -53,11 +53,18 @@ class Overview(Struct, frozen=True, kw_only=True):
     arrays: tuple[Status, ...] = ()
 
 
-def overview(ctx: NodeContext, inventory: Inventory | None = None) -> Overview:
-    """Return the host's cards and workloads, from one look at the drivers, unreconciled."""
+def overview(
+    ctx: NodeContext, inventory: Inventory | None = None, *, with_forecast: bool = True
+) -> Overview:
+    """Return the host's cards and workloads, from one look at the drivers, unreconciled.
+
+    Without the forecast, waiters have no place, no expected start and no reason for waiting.
+    """
     inventory = inventory or ctx.inventory()
     host, owners = Host(inventory), Owners()
-    statuses, view = statuses_and_view(ctx, include_ended=False, inventory=inventory, owners=owners)
+    statuses, view = statuses_and_view(
+        ctx, include_ended=False, inventory=inventory, owners=owners, with_forecast=with_forecast
+    )
     usage = observe(host, view.bookings(), owners, view.claimed)
     workloads = tuple(
         status for status in statuses if status.state != "queued" and not status.tasks

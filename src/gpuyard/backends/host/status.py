@@ -47,6 +47,7 @@ def statuses_and_view(
     include_ended: bool,
     inventory: Inventory | None = None,
     owners: Owners | None = None,
+    with_forecast: bool = True,
 ) -> tuple[list[Status], View]:
     """Return the statuses and the ledger that they show. Tasks are listed beside their arrays."""
     own = []
@@ -54,9 +55,8 @@ def statuses_and_view(
         with suppress(StateError):  # `get` on it says what is wrong.
             own.append(JobFiles(ctx, name).load())
     view = ctx.ledger.read(whole=True)
-    statuses = _describe(
-        ctx, view, list(filter(None, own)), list(view.entries.values()), inventory, owners
-    )
+    read, entries = list(filter(None, own)), list(view.entries.values())
+    statuses = _describe(ctx, view, read, entries, inventory, owners, with_forecast=with_forecast)
     shown = (status for status in statuses if include_ended or not status.ended)
     return sorted(shown, key=lambda status: status.submitted_at), view
 
@@ -129,6 +129,8 @@ def _describe(
     entries: Sequence[Entry],
     inventory: Inventory | None = None,
     owners: Owners | None = None,
+    *,
+    with_forecast: bool = True,
 ) -> list[Status]:
     """Make statuses. The view is newer than the records, and so decides who holds what."""
     own = _still_true(ctx, view, read)
@@ -138,7 +140,7 @@ def _describe(
     shown = {key: view.entries.get(key, entry) for key, entry in shown.items()}
     if any(entry.waiting and key in view.entries for key, entry in shown.items()):
         inventory = inventory or ctx.inventory()
-    outlook = Outlook(ctx, view, inventory)
+    outlook = Outlook(ctx, view, inventory if with_forecast else None)
 
     used, intruders = {}, {}
     if booked := [entry for key, entry in shown.items() if key in view.entries and entry.grants]:
