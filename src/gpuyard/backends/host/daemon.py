@@ -4,6 +4,7 @@ Each holds a lifeline that is named after its role, its user and its session. Wh
 lifeline free takes it, and hands it to a new process.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -32,6 +33,8 @@ Role = Literal["keeper", "supervisor"]
 # An idle helper stays this long, so that a loop of short jobs does not start one for each.
 LINGER_SECONDS = 2
 _LOG_BYTES = 1 << 18
+# Python's default. A command puts collections off, which only suits a process that ends soon.
+_ALLOCATIONS_PER_COLLECTION = 700
 _log_lock = threading.Lock()
 _last_logged = [""]
 _roles: set[Role] = set()
@@ -175,6 +178,8 @@ def _serve(ctx: NodeContext, role: Role, lifeline: Lifeline) -> NoReturn:
         session.lift_soft_limits()
         # It serves many callers, so nothing that was chosen for the first may pass to the others.
         libc.unbind_memory()
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         ctx.may_fork = False
         _roles.add(role)
         import_module(f"gpuyard.backends.host.{role}").serve(ctx, lifeline)
