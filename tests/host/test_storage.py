@@ -4,7 +4,7 @@ import os
 import re
 import sqlite3
 import subprocess
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -194,3 +194,19 @@ def test_an_attempt_that_fails_on_a_full_disk_is_retried(cli, small_disk):
     (small_disk / "filler").unlink()
     cli("wait", "job")
     assert (cli.folder / "runs").read_text() == "ran\nran\n"
+
+
+def test_a_task_whose_first_record_a_full_disk_cannot_take_is_tried_again(cli, needs_root):
+    with ExitStack() as undo:
+        with gpuyard.Yard(simulate="dgx-h100") as yard, yard.reserve(gpuyard.Gpus(count=8)):
+            script = "echo $GPUYARD_TASK_ID >> runs"
+            cli("run", "-d", "--name", "sweep", "--array", "1-3", "sh", "-c", script)
+            # As under a quota: the ledger has room, and the owner's files have none.
+            (tasks,) = cli.in_state("tasks")
+            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tasks], check=True)
+            undo.callback(subprocess.run, ["umount", "--lazy", tasks], check=True)
+            fill(tasks)
+        eventually(lambda: any("is full" in x.read_text() for x in cli.in_state("helpers.log")))
+        (tasks / "filler").unlink()
+        cli("wait", "--timeout", "30", "sweep")
+    assert sorted((cli.folder / "runs").read_text().split()) == ["1", "2", "3"]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import job_store, lifecycle, programs, task_files
+from gpuyard.backends.host import daemon, job_store, lifecycle, programs, task_files
 from gpuyard.backends.host.job_store import POSTPONED, JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.records import Record, TaskPlace
@@ -218,6 +218,16 @@ def array_of(ctx: NodeContext, entry: Entry) -> Array | None:
         record = JobFiles(ctx, entry.name).load_of(entry.id)
         return Array(ctx, record) if record and record.array and not record.ended else None
     return None
+
+
+def take_back(ctx: NodeContext, files: JobFiles) -> None:
+    """Make a locked task pending again that has no record, as after a start on a full disk."""
+    with suppress(NotFound):
+        array, position = Array.of_task(ctx, files.name)
+        if array.states[position : position + 1] == BEGUN:
+            task_files.set_state(array.files, position, PENDING)
+    lifecycle.remove(ctx, files, None, keeps_logs=True)
+    daemon.see_to_ends(ctx, is_task=True)
 
 
 def finish_if_done(ctx: NodeContext, name: str) -> None:

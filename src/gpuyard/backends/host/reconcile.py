@@ -90,8 +90,12 @@ def _settle(ctx: NodeContext, files: JobFiles, unwatched: list[JobFiles]) -> boo
         if not is_unattended:
             return False
         record = files.load()
-        if record is None:
-            lifecycle.remove(ctx, files, None, keeps_logs=files.is_task)
+        if record is None and files.is_task:
+            from gpuyard.backends.host import arrays
+
+            arrays.take_back(ctx, files)
+        elif record is None:
+            lifecycle.remove(ctx, files, None)
         elif record.ended:
             lifecycle.retire(ctx, files, record)
         elif record.is_live:

@@ -153,7 +153,8 @@ class _Supervisor:
         except Exception as error:  # noqa: BLE001 - one job's failure spares the others
             if isinstance(error, Hindered | StateError) or not isinstance(error, GpuyardError):
                 daemon.log(ctx, f"{booking.entry.name} did not start", error)
-            if job is None:  # Nothing has put it off, so it would be tried again at once.
+            # Nothing has put it off, so it would be tried again at once.
+            if job is None or not job.files.has_record():
                 time.sleep(_RETRY_SECONDS)
             self._settled_at = -math.inf
         finally:
