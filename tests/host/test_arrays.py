@@ -73,6 +73,7 @@ def test_an_array_is_one_row_and_each_task_runs_once(cli):
     (status,) = cli.json("ps")
     assert (status["name"], status["state"], len(status["grants"])) == ("s", "running", 3)
     assert counts(cli) == {"queued": 17, "running": 3}
+    cli("wait", "s[2]", "--for", "running")
     assert [cli.json("get", f"s[{at}]")["state"] for at in (2, 38)] == ["running", "queued"]
     assert "has no task 1" in cli("get", "s[1]", status=1).stderr
     assert "has not ended" in cli("rm", "s", status=1).stderr
