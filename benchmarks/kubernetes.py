@@ -265,6 +265,9 @@ def launch(lab, rounds=30, listed=500):
         timed = f"TIMEFORMAT=%R; time {{ {script}; }}"
         return float(lab.lab("exec", "kube", "env", home, "bash", "-c", timed).stderr)
 
+    for script in scripts.values():  # A node's first pod is slow, whoever asks for it.
+        seconds(script)
+        lab.kubectl("delete", "pod", "w")
     times = {name: [] for name in scripts}
     for at in range(rounds):
         for name, script in scripts.items():

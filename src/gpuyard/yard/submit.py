@@ -3,8 +3,6 @@
 from msgspec.structs import replace
 
 from gpuyard.backends import PLACES
-from gpuyard.backends.host.backend import HostBackend
-from gpuyard.backends.host.reconcile import reconcile
 from gpuyard.backends.interface import Backend, Report, RunOptions, Submission
 from gpuyard.model import checks
 from gpuyard.model.workloads import KUBERNETES, Workload
@@ -21,12 +19,15 @@ def plan(ctx: NodeContext, workload: Workload, options: RunOptions) -> Submissio
         workload = replace(workload, each=None, tasks=read_tasks(workload.each))
     if workload.output is not None:
         options = replace(options, streams=replace(options.streams, output=workload.output))
-    reconcile(ctx)
     return _backend(ctx, workload, options.on).plan(workload, options)
 
 
 def _backend(ctx: NodeContext, workload: Workload, on: str | None) -> Backend:
     if (on or (workload.has_image and ctx.settings.engine)) != KUBERNETES:
+        from gpuyard.backends.host.backend import HostBackend
+        from gpuyard.backends.host.reconcile import reconcile
+
+        reconcile(ctx)
         return HostBackend(ctx)
     from gpuyard.backends.kubernetes import contexts
 
