@@ -10,6 +10,7 @@ from gpuyard.system.sysfs import read_text
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_M_ARENA_MAX = -8
 _AF_UNIX, _SOCK_SEQPACKET = 1, 5
 _MPOL_DEFAULT, _MPOL_BIND = 0, 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
@@ -44,6 +45,15 @@ def set_command_line(title: str) -> None:
         if 0 < start < end:
             memory.seek(start)
             memory.write(title.encode()[: end - start - 1].ljust(end - start, b"\0"))
+
+
+def use_one_heap() -> None:
+    """Have all threads allocate from one heap.
+
+    glibc gives each its own, which keeps what was freed. Under Python's lock that gains no speed.
+    """
+    with suppress(AttributeError):  # Other C libraries have one heap, and no such call.
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def bind_memory(numa_nodes: Sequence[int]) -> bool:

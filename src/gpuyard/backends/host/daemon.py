@@ -178,6 +178,7 @@ def _serve(ctx: NodeContext, role: Role, lifeline: Lifeline) -> NoReturn:
         session.lift_soft_limits()
         # It serves many callers, so nothing that was chosen for the first may pass to the others.
         libc.unbind_memory()
+        libc.use_one_heap()
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         ctx.may_fork = False
