@@ -4,7 +4,9 @@ import os
 import signal
 from contextlib import suppress
 
-from tests.support.cli import eventually, is_running, read_when_written
+import pytest
+
+from tests.support.cli import eventually, is_running, keeper_of, parent_of, read_when_written
 
 HELPERS = "yard-supervisor", "yard-keeper", "yard-standby", "yard-parent"
 
@@ -53,3 +55,21 @@ def test_a_server_with_a_restart_policy_comes_back(cli, tmp_path):
     cli("ps")
     assert int(read_when_written(tmp_path / "server.pid")) != first
     assert cli.until("server", "running")["attempt"] == 2
+
+
+@pytest.mark.parametrize("has_keeper", [True, False])
+def test_a_foreground_job_that_exits_with_0_at_a_shutdown_has_not_succeeded(cli, has_keeper):
+    script = "trap 'exit 0' TERM; echo $$ > pid; while :; do sleep 0.05; done"
+    client = cli.start("run", "--name", "job", "--", "sh", "-c", script)
+    job = int(read_when_written(cli.folder / "pid"))
+    cli("wait", "job", "--for", "running")
+    if not has_keeper:
+        os.kill(keeper_of(job), signal.SIGKILL)
+        eventually(lambda: parent_of(job) == client.pid)
+    # With no SIGSTOP first, since a client stops when its job does.
+    for pid in (parent_of(job), client.pid, job):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    client.wait()
+    status = cli.json("get", "job")
+    assert (status["state"], status["reason"], status["exit_code"]) == ("failed", "shutdown", 143)

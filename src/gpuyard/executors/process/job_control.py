@@ -229,8 +229,8 @@ class _ChildTask(ProcessTask):
         if self.wait_status is None:
             return None if self._has_children else UNKNOWN_END
         # A client that has taken over cannot tell a shutdown from a signal that was meant for it.
-        was_cut_short = bool(self._client) and shutdown.may_be_under_way()
-        return ended_with(self.wait_status, was_cut_short=was_cut_short)
+        # It assumes the shutdown, since unfinished work must never count as a success.
+        return ended_with(self.wait_status, was_cut_short=shutdown.may_be_under_way())
 
     def _own_processes(self) -> Sequence[Stat]:
         end_forkservers()
