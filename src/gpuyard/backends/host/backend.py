@@ -10,8 +10,9 @@ from gpuyard.backends.host.job_store import HOOK, HOOK_DUE, JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.reconcile import ENDED_WHILE_WAITING
 from gpuyard.backends.host.records import Changes
-from gpuyard.backends.host.scheduler import Queued, check_may_wait, schedule_pass, wait_for_booking
+from gpuyard.backends.host.scheduler import Queued, schedule_pass
 from gpuyard.backends.host.submission import Prepared
+from gpuyard.backends.host.waiting import check_may_wait, wait_for_booking
 from gpuyard.backends.interface import (
     Backend,
     Change,

@@ -10,8 +10,9 @@ from gpuyard.backends.host import launch, lifecycle, records
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.records import Record
-from gpuyard.backends.host.scheduler import Booking, wait_for_booking
+from gpuyard.backends.host.scheduler import Booking
 from gpuyard.backends.host.submission import allowed_time_limit, checked_request, new_entry
+from gpuyard.backends.host.waiting import wait_for_booking
 from gpuyard.executors import LEASE
 from gpuyard.executors.interface import Launch
 from gpuyard.executors.process import lease

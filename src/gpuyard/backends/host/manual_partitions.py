@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.backends.host.scheduler import wait_for_booking
 from gpuyard.backends.host.submission import checked_request, new_entry
+from gpuyard.backends.host.waiting import wait_for_booking
 from gpuyard.hardware.partitioning import may_partition
 from gpuyard.ledger.entries import Entry
 from gpuyard.ledger.partition_records import PartitionRecord

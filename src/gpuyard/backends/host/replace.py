@@ -11,8 +11,8 @@ from gpuyard.backends.host.handle import stop_whole
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.job_view import HostJobView
 from gpuyard.backends.host.records import Record
-from gpuyard.backends.host.scheduler import waiting_holder
 from gpuyard.backends.host.submission import Prepared, prepared_from
+from gpuyard.backends.host.waiting import waiting_holder
 from gpuyard.backends.interface import Report
 from gpuyard.executors.interface import JobSpec
 from gpuyard.ledger.entries import Entry

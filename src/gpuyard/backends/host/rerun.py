@@ -9,7 +9,6 @@ from gpuyard.backends.host import arrays, daemon, dependencies, lifecycle, task_
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.backends.host.records import Changes, Need, Record
-from gpuyard.backends.host.scheduler import check_may_wait
 from gpuyard.backends.host.submission import (
     allowed_time_limit,
     check_can_fit,
@@ -17,6 +16,7 @@ from gpuyard.backends.host.submission import (
     check_priority,
 )
 from gpuyard.backends.host.task_files import ENDS, PENDING
+from gpuyard.backends.host.waiting import check_may_wait
 from gpuyard.model.errors import GpuyardError, InvalidField
 from gpuyard.node.context import NodeContext
 

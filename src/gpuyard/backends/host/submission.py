@@ -15,7 +15,8 @@ from gpuyard.access.edits import check_extras
 from gpuyard.backends.host import launch, programs
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.records import ArrayTerms, Record
-from gpuyard.backends.host.scheduler import host_capacity, waiting_holder
+from gpuyard.backends.host.scheduler import host_capacity
+from gpuyard.backends.host.waiting import waiting_holder
 from gpuyard.backends.interface import Change, RunOptions
 from gpuyard.executors.caller import Caller
 from gpuyard.executors.interface import JobSpec
