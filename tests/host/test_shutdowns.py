@@ -62,7 +62,7 @@ def test_a_foreground_job_that_exits_with_0_at_a_shutdown_has_not_succeeded(cli,
     script = "trap 'exit 0' TERM; echo $$ > pid; while :; do sleep 0.05; done"
     client = cli.start("run", "--name", "job", "--", "sh", "-c", script)
     job = int(read_when_written(cli.folder / "pid"))
-    cli("wait", "job", "--for", "running")
+    cli.until("job", "running")
     if not has_keeper:
         os.kill(keeper_of(job), signal.SIGKILL)
         eventually(lambda: parent_of(job) == client.pid)

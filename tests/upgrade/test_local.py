@@ -111,7 +111,7 @@ def assert_queue_runs_in_order(cli):
     cli("wait", "share", status=None)
     let_end(cli, "whole")
     parents_of(pid_of(cli, "next"))  # Only today's code has these.
-    cli("wait", "next", "--for", "running")  # Its command begins while it is still `starting`.
+    cli.until("next", "running")  # Its command begins while it is still `starting`.
     assert cli.states() == {"next": "running", "last": "queued"}
     let_end(cli, "next", "last")
     cli("wait", "last")
