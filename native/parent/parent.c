@@ -56,7 +56,15 @@ static void note_beginning(void) {
     if (state_fd >= 0) STORE(has_begun, 1);
 }
 
+static void note_sigterm(bool is_serving) {
+    /* Whichever has outlived the other speaks for both. */
+    if (getppid() != standby) STORE(terminated_boot_ns[0], now_ns(CLOCK_BOOTTIME));
+    if (is_serving) STORE(terminated_boot_ns[1], now_ns(CLOCK_BOOTTIME));
+}
+
 static void note_end(const siginfo_t *child) {
+    sigset_t pending;
+    if (!sigpending(&pending) && sigismember(&pending, SIGTERM)) note_sigterm(true);
     STORE(wait_status, child->si_code == CLD_EXITED ? child->si_status << 8 : child->si_status);
     STORE(ended_at_ns, now_ns(CLOCK_REALTIME));
     STORE(ended_boot_ns, now_ns(CLOCK_BOOTTIME));
@@ -82,11 +90,7 @@ static int await(int signals, struct log *log) {
     poll(watched, 2, -1);
     if (watched[1].revents) log_pump(log);
     if (!watched[0].revents || read(signals, &received, sizeof received) != sizeof received) return 0;
-    if (received.ssi_signo == SIGTERM) {
-        /* Whichever has outlived the other speaks for both. */
-        if (getppid() != standby) STORE(terminated_boot_ns[0], now_ns(CLOCK_BOOTTIME));
-        if (log) STORE(terminated_boot_ns[1], now_ns(CLOCK_BOOTTIME));
-    }
+    if (received.ssi_signo == SIGTERM) note_sigterm(log);
     return received.ssi_signo;
 }
 
@@ -172,7 +176,8 @@ int main(int count, char **arguments) {
     }
     close_starters(&spec);
     int status = 0;
-    while (!waitpid(child, &status, WNOHANG)) await(signals, NULL);
+    /* Pending signals come lowest first, so a SIGTERM has been noted by the time of SIGCHLD. */
+    while (await(signals, NULL) != SIGCHLD || !waitpid(child, &status, WNOHANG)) continue;
     if (WIFEXITED(status)) return 0;
     serve(signals, &log, &shared->job);
 }

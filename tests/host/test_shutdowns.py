@@ -6,7 +6,15 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.cli import eventually, is_running, keeper_of, parent_of, read_when_written
+from tests.support.cli import (
+    eventually,
+    is_running,
+    keeper_of,
+    parent_of,
+    parents_of,
+    process_state,
+    read_when_written,
+)
 
 HELPERS = "yard-supervisor", "yard-keeper", "yard-standby", "yard-parent"
 
@@ -42,6 +50,32 @@ def test_a_job_that_saves_its_work_and_exits_0_has_not_succeeded(cli):
     assert (status["state"], status["reason"]) == ("failed", "shutdown")
     assert cli("wait", "train", status=None).returncode != 0
     assert cli("logs", "train").stdout.endswith("saved\n")
+
+
+@pytest.mark.parametrize("has_keeper", [False, True])
+def test_a_shutdown_counts_though_the_standby_is_the_last_to_get_a_processor(cli, has_keeper):
+    job = start(cli, "train", "exit 0")
+    parent, standby = parents_of(job)
+    if not has_keeper:
+        cli.kill_keeper()
+    os.kill(standby, signal.SIGSTOP)
+    eventually(lambda: process_state(standby) == "T")
+    # A session's end sends both, and a process that has both pending reads SIGHUP first.
+    os.kill(standby, signal.SIGHUP)
+    for pid in (standby, parent, job):
+        os.kill(pid, signal.SIGTERM)
+    eventually(lambda: not is_running(parent))
+    if has_keeper:
+        assert cli.json("get", "train")["state"] != "succeeded"
+    os.kill(standby, signal.SIGCONT)
+    assert cli.until("train", "failed")["reason"] == "shutdown"
+
+
+def test_a_job_that_ends_just_after_its_parent_alone_got_sigterm_ends_as_it_chooses(cli):
+    job = start(cli, "train", "sleep 600 & exit 0")
+    for pid in (parents_of(job)[0], job):
+        os.kill(pid, signal.SIGTERM)
+    cli("wait", "train")
 
 
 def test_a_job_that_alone_gets_sigterm_ends_as_it_chooses(cli):

@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import struct
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from gpuyard.system.shutdown import SHUTDOWN_SECONDS
 _STATE, _PIPE = "exit", "output.pipe"
 # As in native/parent/parent.c.
 _LET_GO, _STATE_FORMAT = signal.SIGUSR2, struct.Struct("=9q")
-# Without a parent, nothing announces the job's end.
+# Without a parent nothing announces the job's end, and nothing announces the standby's.
 _ORPHAN_CHECK_SECONDS = 0.1
 # A shutdown's SIGTERM may end the job before its parents have taken theirs.
 _SIGNAL_LAG_SECONDS = 10
@@ -50,6 +51,14 @@ class _State(NamedTuple):
         if not (first_ns and self.has_ended):
             return bool(first_ns)
         return -_SIGNAL_LAG_SECONDS < (self.ended_boot_ns - first_ns) / 1e9 < SHUTDOWN_SECONDS
+
+    @property
+    def awaits_standby(self) -> bool:
+        """Whether the standby may have a shutdown's SIGTERM that it has not had time to store."""
+        if not (self.has_ended and self.parent_terminated_boot_ns) or self.was_cut_short:
+            return False
+        since_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - self.parent_terminated_boot_ns
+        return since_ns / 1e9 < _SIGNAL_LAG_SECONDS
 
 
 def start(plan: ProcessPlan, launch: Launch) -> None:
@@ -135,10 +144,14 @@ class DetachedTask(ProcessTask):
 
     def _own_end(self) -> Observation | None:
         # In this order, since a parent stores the status before it exits.
-        is_there = self._living_parents() or self.main.stat()
+        parents = [stat for parent in self._parents if (stat := parent.stat())]
+        is_there = parents or self.main.stat()
         state = self._state()
         if state.has_ended and not state.has_begun:
             return Observation("failed", "its start was cut short", 125, reason="postponed")
+        # One that sleeps has taken all of its signals.
+        if state.awaits_standby and any(parent.state != "S" for parent in parents):
+            return None
         if state.has_ended:
             end = ended_with(state.wait_status, was_cut_short=state.was_cut_short)
             return replace(end, ended_at=state.ended_at_ns / 1e9)
@@ -167,7 +180,7 @@ class DetachedTask(ProcessTask):
         return [f"its output file did not take {format_bytes(lost)} of its output"] if lost else []
 
     def wait(self, seconds: float) -> None:
-        if not self._living_parents():
+        if not self._living_parents() or self._state().awaits_standby:
             seconds = min(seconds, _ORPHAN_CHECK_SECONDS)
         poller = select.poll()
         for fd in self._wake_fds:
