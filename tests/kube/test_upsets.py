@@ -31,6 +31,12 @@ def test_agent_extender_and_kubelet_are_killed_in_the_middle(kube):
         kube.lab("exec", "node1", "sh", "-c", f"kill -KILL {pid}")
         kube.lab("up", "kube", "2")
 
+    def is_being_placed(name):
+        # All must exist first. While the one webhook is down, each change of a ReplicaSet's pods
+        # doubles its pause before it tries to make the others again, up to 1,000 s.
+        found = kube.pods(labelSelector=f"app={name}")
+        return len(found) == 6 and any(each["spec"].get("nodeName") for each in found)
+
     kube.create(pod("old", node="node1", gpu=2, mem=500), pod("old-amd", amd=1))
     for name in ("old", "old-amd"):
         kube.running(name)
@@ -41,11 +47,7 @@ def test_agent_extender_and_kubelet_are_killed_in_the_middle(kube):
     }
     for at, (name, upset) in enumerate(upsets.items()):
         kube.create(deployment(pod(name, node="node1", mem=1000 + at, cores=5), 6))
-        eventually(
-            lambda name=name: kube.pods(
-                labelSelector=f"app={name}", fieldSelector="spec.nodeName=node1"
-            )
-        )
+        eventually(lambda name=name: is_being_placed(name))
         upset()
         eventually(lambda name=name: ready(kube, name) == 6, 180)
     kube.until_served()

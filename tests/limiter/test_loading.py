@@ -14,7 +14,7 @@ import pytest
 import gpuyard
 import hatch_build
 from tests.support import gpu
-from tests.support.cli import GPUYARD, Cli
+from tests.support.cli import GPUYARD, Cli, eventually
 from tests.support.compiler import ZIG
 from tests.support.scenarios import Result, job_words
 from tests.support.shares import Rig
@@ -286,17 +286,27 @@ def test_what_a_share_submits_has_its_own_limits_or_none(rig):
     assert [line.split()[2] for line in lines] == ["81920", "2048"]
 
 
-def test_a_shares_files_go_with_it_however_it_ends(rig):
+@pytest.mark.parametrize("has_keeper", [True, False])
+def test_a_shares_files_go_with_it_however_it_ends(rig, has_keeper):
     def left():
-        state = Path(rig.cli.env["GPUYARD_HOME"])
-        return [*state.glob("**/shares/*"), *state.glob("**/ledger/neighbours/*/*")]
+        return [*rig.cli.in_state("shares/*"), *rig.cli.in_state("ledger/neighbours/*/*")]
 
     rig.lines("info")
     assert left() == []
-    rig.cli.python("import gpuyard as g; kept = g.Yard().reserve(g.Gpus(memory='1Gi')); print(0)")
-    assert len(left()) == 2
-    rig.cli("ps")
-    assert left() == []
+    code = "import gpuyard as g; kept = g.Yard().reserve(g.Gpus(memory='1Gi')); print(); input()"
+    holder = Cli(rig.cli.folder, rig.cli.env, [sys.executable, "-c"]).start(code)
+    with holder:
+        holder.stdout.readline()
+        assert len(left()) == 2
+        if not has_keeper:
+            eventually(lambda: rig.cli.in_state("watched"))
+            rig.cli.kill_keeper()
+        holder.kill()
+    if has_keeper:
+        eventually(lambda: left() == [])
+    else:
+        rig.cli("ps")
+        assert left() == []
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
