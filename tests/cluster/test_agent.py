@@ -131,7 +131,7 @@ def book_a_pod(kubelet_root):
     holder = bookings.holder(
         Folders(host_root="", kubelet_root=str(kubelet_root), plugin_folder="", cdi_folder="")
     )
-    bookings.book(ctx, cards.host, "1234-abcd", found.metadata, holder, 0, lambda uses: plan)
+    bookings.book(ctx, cards.host, "1234-abcd", found.metadata, found, holder, 0, lambda uses: plan)
     return ctx
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuyard.backends.kubernetes.annotations import Holding
 from gpuyard.backends.kubernetes.usage import USAGE, usage_of, used_grants
 from gpuyard.clients.kube.objects import Container, Metadata, Pod, PodSpec
+from gpuyard.cluster.agent.node_annotations import holders_text
 from gpuyard.cluster.agent.usage import UsageReports
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
 from gpuyard.inputs.settings import load_settings
@@ -18,6 +19,7 @@ from gpuyard.model.devices import Reading
 from gpuyard.model.units import GIB
 from gpuyard.model.usage import advice_for
 from gpuyard.node.context import NodeContext
+from gpuyard.placement.host import Host
 
 HOST = BUILTIN_HOSTS["dgx-h100"]()
 CARD = HOST.devices[0]
@@ -34,7 +36,7 @@ class Node:
 
     def start_agent(self):
         grant = Holding(whole=True, memory_bytes=80 * GIB).as_grant(CARD.id, "main")
-        entry = Entry(
+        self.entry = Entry(
             id="u",
             name="w",
             backend="kubernetes",
@@ -45,8 +47,9 @@ class Node:
             holder=Holder(lifeline="agent", pods_folder="/pods"),
             grants=(grant,),
         )
-        self.reports = UsageReports(NodeContext(load_settings()), self)
-        self.reports.track([entry])
+        self.ctx = NodeContext(load_settings())
+        self.reports = UsageReports(self.ctx, self)
+        self.reports.track([self.entry])
 
     def annotate(self, pod, key, text):
         pod.metadata.annotations[key] = text
@@ -94,6 +97,25 @@ def test_a_new_agent_goes_on_from_what_the_last_one_wrote(node):
     node.start_agent()
     node.run(130, 2, 30)
     assert node.end() == (9, pytest.approx(50))
+
+
+def test_the_node_says_that_a_pod_is_idle_once_that_has_lasted_a_minute(node, monkeypatch):
+    def idle_since(seconds, percent):
+        for _ in range(seconds // 5):
+            node.run(5, 9, percent)
+            node.reports.track(bookings := node.ctx.ledger.read().bookings())
+        return json.loads(holders_text(Host(HOST), bookings, {}))["holders"]["u"].get("idle_since")
+
+    monkeypatch.setattr(time, "time", lambda: 1000 + node.seconds)
+    with node.ctx.ledger.transaction() as ledger:
+        ledger.put(node.entry)
+        node.ctx.ledger.lifelines.hold("agent")
+    assert [idle_since(*each) for each in ((20, 80), (40, 0), (40, 0), (5, 1))] == [
+        None,
+        None,
+        1020,
+        None,
+    ]
 
 
 def test_version_1_is_read(node):

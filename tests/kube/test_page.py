@@ -1,5 +1,8 @@
-"""The page of a cluster."""
+"""The page and the report of a cluster."""
 
+import time
+
+from tests.support.cli import eventually
 from tests.support.kube import HOSTS
 from tests.support.pods import pod
 from tests.web.server import Server
@@ -20,3 +23,59 @@ def test_the_page_has_every_card_its_holder_and_why_a_pod_waits(cli, kube):
     assert waiter["name"] == "too-big"
     assert "nodes are available" in waiter["message"]
     assert "secret" not in str(seen)
+
+
+def test_a_pod_starts_by_its_firm_time_and_the_history_has_both(cli, kube):
+    def jobs():
+        found = cli.json("report", "--on", "kubernetes", "--jobs")["jobs"]
+        return {x["name"].partition("/")[2]: x for x in found if x["user"] == kube.namespace}
+
+    limited = {"activeDeadlineSeconds": 3600, "restartPolicy": "Never"}
+    kube.create(pod("first", node="node2", gpu=2, spec=limited))
+    kube.running("first")
+    kube.create(pod("second", node="node2", gpu=1))
+    kube.why_pending("second", "nodes are available")
+    server = Server(cli, "--on", "kubernetes")
+    seen = server.dashboard()
+    (running,), (waiter,) = seen["running"], seen["queue"]
+    assert waiter["starts_at"] == running["ends_at"] == running["starts_at"] + 3600
+    assert waiter["start_is_firm"]
+    assert seen["cards"][waiter["cards"][0]]["node"] == "node2"
+
+    waited_seconds = time.time() - waiter["submitted_at"]
+    kube.delete("first")
+    kube.running("second")
+    eventually(lambda: jobs().keys() == {"first", "second"} and jobs()["first"]["ended_at"])
+    first, second = jobs().values()
+    assert (first["cards"], second["ended_at"]) == (["node2:0", "node2:1"], None)
+    assert second["wait_seconds"] > waited_seconds
+    # The page reads the history again only after a pause, so a new one is asked.
+    seen = Server(cli, "--on", "kubernetes").dashboard()
+    assert [bar[2] for bar in seen["past"] if bar[1] == kube.namespace] == ["first"] * 2
+    assert seen["week"]["total"]["jobs"] >= 2
+
+
+def test_an_agent_may_write_its_own_history_and_no_other_config_map(kube):
+    path = "/api/v1/namespaces/kube-system/configmaps"
+    headers = {
+        "Impersonate-User": "system:serviceaccount:kube-system:gpuyard-agent",
+        "Impersonate-Extra-authentication.kubernetes.io%2Fnode-name": "node1",
+    }
+
+    def send(method, name, node, tail=""):
+        labels = {"gpuyard.io/history": "5"}
+        meta = {"name": name, "labels": labels, "annotations": {"gpuyard.io/node": node}}
+        return kube.http.request(method, path + tail, json={"metadata": meta}, headers=headers)
+
+    def delete(selector):
+        return kube.http.delete(path, params={"labelSelector": selector}, headers=headers)
+
+    own, others = "gpuyard-agent-history-own", "gpuyard-agent-history-others"
+    assert send("POST", own, "node1").is_success
+    assert "its own node's history" in send("POST", others, "node2").text
+    kube.http.post(path, json={"metadata": {"name": others, "labels": {"gpuyard.io/history": "6"}}})
+    assert "its own node's history" in send("PUT", others, "node1", f"/{others}").text
+    assert "no ConfigMap but" in send("PUT", "gpuyard-config", "node1", "/gpuyard-config").text
+    assert "no ConfigMap but" in delete("app.kubernetes.io/component=config").text
+    deleted = delete("gpuyard.io/history<7").json()["items"]
+    assert {each["metadata"]["name"] for each in deleted} == {own, others}

@@ -82,8 +82,8 @@ def files_on(kube, name):
 
 def assert_nothing_is_left(kube):
     kinds = (
-        "pods,jobs,leases,secrets,configmaps,serviceaccounts,services,roles,clusterroles,"
-        "clusterrolebindings,mutatingwebhookconfigurations,runtimeclasses"
+        "pods,jobs,leases,secrets,configmaps,serviceaccounts,services,roles,rolebindings,"
+        "clusterroles,clusterrolebindings,mutatingwebhookconfigurations,runtimeclasses"
     )
 
     def left():

@@ -1,8 +1,6 @@
 """The page, in headless Chromium."""
 
-import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,13 +8,8 @@ from axe_playwright_python.sync_playwright import Axe
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from gpuyard.backends.kubernetes.status import OwnPod
-from gpuyard.cluster.config import Config
-from gpuyard.cluster.overview import Look
 from gpuyard.model.statuses import TaskCounts
-from tests.cluster.conftest import decoded
-from tests.support.cli import Cli
-from tests.support.pods import pod
+from tests.web.clusters import Listed
 from tests.web.ledgers import HOUR
 from tests.web.scene import BOB, MARKED, USERS
 
@@ -222,55 +215,52 @@ def test_partitions_and_a_cordoned_card(cli, visit):
     assert "there is no login" in page.server.stop()
 
 
-def test_a_cluster_has_cards_and_a_queue_and_says_that_it_has_no_history(bare_cli, island, visit):
-    def of_team(name, node, **status):
-        given = pod(name, gpu=1, spec={"nodeName": node})
-        given["metadata"] |= {"namespace": "team", "creationTimestamp": "2026-01-01T00:00:00Z"}
-        resources = given["spec"]["containers"][0]["resources"]
-        resources["requests"] = resources["limits"]
-        return given | {"status": status}
-
-    stuck = {"waiting": {"reason": "CreateContainerError", "message": "secret-output"}}
-    runs = of_team("runs", "n1")
-    name = runs["spec"]["containers"][0]["name"]
-    runs["status"] = {"phase": "Pending", "containerStatuses": [{"name": name, "state": stuck}]}
-    waits = of_team("waits", "", conditions=[{"type": "PodScheduled", "message": MARKUP}])
-    nodes = [
-        {"metadata": {"name": name}, "status": {"allocatable": {"nvidia.com/gpu": count}}}
-        for name, count in (("n1", "2"), ("a-node-with-a-long-name", "32"))
-    ]
-    lists = {"api/v1/nodes": nodes, "api/v1/pods": [runs, waits], "apis/batch/v1/jobs": []}
-    for path, items in lists.items():
-        (file := bare_cli.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"metadata": {}, "items": items}))
-    files = Cli(bare_cli.folder, bare_cli.env, [*island.enter, sys.executable, "-um"])
-    files.started = bare_cli.started
-    api = files.start("http.server", "--bind", "127.0.0.1", "-d", bare_cli.folder, "0")
-    config = {
-        "current-context": "lab",
-        "contexts": [{"name": "lab", "context": {"cluster": "c", "user": "u"}}],
-        "clusters": [
-            {
-                "name": "c",
-                "cluster": {"server": re.search(r"http://[\d.:]+", api.stdout.readline())[0]},
-            }
-        ],
-        "users": [{"name": "u", "user": {}}],
-    }
-    Path(bare_cli.env["KUBECONFIG"]).write_text(json.dumps(config))
-    del bare_cli.env["GPUYARD_SIMULATE"]
-    bare_cli.env |= {"NO_PROXY": "*", "no_proxy": "*"}
-    assert "secret-output" in Look(Config(), [], [decoded(runs, OwnPod)], []).statuses[0].message
+def test_a_cluster_has_its_past_its_future_and_its_week(bare_cli, island, visit):
+    listed = Listed()
+    listed.node("n1", 2)
+    listed.node("n2", 1, has_agent=False)
+    listed.ran(MARKUP, "old", "n1", [0], -3 * HOUR, HOUR, wait=120, busy=40)
+    listed.ran("ml", "elsewhere", "removed", [0], -5 * HOUR, 2 * HOUR)
+    listed.runs("ml", "runs", "n1", [0], since=-HOUR, limit=2 * HOUR)
+    stuck = listed.runs("web", "idles", "n1", [1], since=-HOUR, idle=-1800, limit=5 * HOUR)
+    state = {"waiting": {"reason": "CreateContainerError", "message": "secret-output"}}
+    stuck["status"]["containerStatuses"][0] |= {"state": state, "ready": False}
+    listed.waits("ml", "next", node="n1", since=-90, why=MARKUP)
+    listed.waits("ml", "later", node="n1")
+    assert "secret-output" in str(listed.look().statuses)
+    listed.serve(bare_cli, island.enter)
     page = visit("--on", "kubernetes")
-    assert texts(page.locator("#now h3")) == ["n1#0", "n1#1"]
-    assert "team runs" in texts(card(page, "n1#0"))[0]
-    assert texts(page.locator("td:is(.job, .why)")) == ["waits", MARKUP]
-    assert "keeps no history for a cluster" in texts(page.locator("#week"))[0]
+    assert texts(page.locator("#now h3")) == ["n1:0", "n1:1", "n2#0"]
+    assert "web idles Idle 30 min" in texts(card(page, "n1:1"))[0]
+    bars = row(page, "n1:0").locator(".bar")
+    kinds = [each.get_attribute("class").split()[1] for each in bars.all()]
+    assert list(zip(kinds, texts(bars), strict=True)) == [
+        ("ended", f"{MARKUP} old"),
+        ("running", "ml runs"),
+        ("firm", "ml next"),
+        ("guess", "ml later"),
+    ]
+    assert texts(page.locator("#queue td.why"))[0] == MARKUP
+    week = zip(*(texts(page.locator(f"#week td:nth-child({at})")) for at in (1, 3)), strict=True)
+    assert dict(week) == {"ml": "3", "web": "1", MARKUP: "1", "Everyone": "5"}
+    assert "The history leaves out n2" in texts(page.locator(".notices"))[0]
     assert "secret" not in page.evaluate("fetch('dashboard.json').then(reply => reply.text())")
+    assert page.evaluate("window.hit") is None
 
-    assert texts(page.locator(".nodes .detail")) == ["1 of 2 free", "32 of 32 free"]
+
+def test_a_large_cluster_shows_one_node_at_a_time_with_its_past(bare_cli, island, visit):
+    listed = Listed()
+    for node in ("n1", "n2", "n3", "n4", "a-node-with-a-long-name"):
+        listed.node(node)
+        listed.ran("ml", f"on-{node}", node, [0], -2 * HOUR, HOUR)
+    listed.runs("ml", "runs", "n1", [1], since=-5 * HOUR)
+    listed.serve(bare_cli, island.enter)
+    page = visit("--on", "kubernetes")
+    expect(page.locator(".bar.ended")).to_have_text("ml on-n1")
+    assert texts(page.locator(".nodes .detail")) == ["7 of 8 free", *["8 of 8 free"] * 4]
     page.get_by_role("button", name="long-name").press("Enter")
-    assert page.locator("#now .card").count() == page.locator("#timeline .row").count() == 32
+    expect(page.locator(".bar.ended")).to_have_text("ml on-a-node-with-a-long-name")
+    assert page.locator("#now .card").count() == page.locator("#timeline .row").count() == 8
     assert page.locator(".row-label").last.evaluate("x => x.scrollWidth <= x.clientWidth")
     assert Axe().run(page).violations_count == 0
     page.set_viewport_size({"width": 320, "height": 800})

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuyard.web import server as web_server
+from gpuyard.web.dashboard import Reading
 from gpuyard.web.past import MOST_BARS
 from tests.support.cli import UNTIL_FILE
 from tests.support.team import ALICE, BOB
@@ -85,7 +86,7 @@ def test_a_busy_port_is_reported(cli):
 def test_twenty_pages_share_one_look(monkeypatch):
     monkeypatch.setattr(web_server, "REFRESH_SECONDS", 3600)
     looks = []
-    feed = web_server.Feed(lambda: looks.append(1) or len(looks))
+    feed = web_server.Feed(lambda: looks.append(1) or Reading(len(looks)))
     with ThreadPoolExecutor(20) as pool:
         bodies = {gzip.decompress(body) for _, _, body in pool.map(feed.reply, ["gzip"] * 20)}
     assert (bodies, looks) == ({b"1"}, [1])

@@ -24,6 +24,15 @@ rules:
 ---
 {{ include "gpuyard.binding" (list . "agent" "agent" "ClusterRole" $name) }}
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "gpuyard.namespaced" $self | nindent 2 }}
+rules:
+  # For its node's history. A policy keeps it from every other ConfigMap.
+  - {apiGroups: [""], resources: [configmaps], verbs: [create, update, deletecollection]}
+---
+{{ include "gpuyard.binding" (list . "agent" "agent" "Role" $name) }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "gpuyard.namespaced" $self | nindent 2 }}

@@ -65,7 +65,31 @@ spec:
         object.metadata.?annotations[?"gpuyard.io/usage"] == oldObject.metadata.?annotations[?"gpuyard.io/usage"]
       message: only gpuyard's agent may write the annotation gpuyard.io/usage
       reason: Forbidden
-{{- range list "grants" "own-node" "usage" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- include "gpuyard.metadata" (list . "history") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [configmaps]}
+  matchConditions:
+    - name: an-agent
+      expression: request.userInfo.username == {{ include "gpuyard.account" (list . "agent") | quote }}
+  variables:
+    - {name: versions, expression: "[object, oldObject].filter(each, each != null)"}
+    - {name: nodes, expression: 'request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])'}
+  validations:
+    - expression: >-
+        variables.versions.all(each, each.metadata.name.startsWith({{ printf "%s-agent-history-" (include "gpuyard.name" .) | quote }}))
+      message: an agent may write no ConfigMap but a node's history
+      reason: Forbidden
+    # Any agent removes the expired history of nodes that are gone.
+    - expression: >-
+        object == null || variables.versions.all(each, each.metadata.?annotations[?"gpuyard.io/node"].orValue("") in variables.nodes)
+      message: an agent may only write its own node's history
+      reason: Forbidden
+{{- range list "grants" "own-node" "usage" "history" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

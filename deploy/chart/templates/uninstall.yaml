@@ -29,6 +29,21 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $prefix }}-uninstall}
 subjects: [{kind: ServiceAccount, name: {{ $prefix }}-uninstall, namespace: {{ quote .Release.Namespace }}}]
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "gpuyard.namespaced" $self | nindent 2 }}
+  annotations: {{ $hook }}
+rules: [{apiGroups: [""], resources: [configmaps], verbs: [deletecollection]}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "gpuyard.namespaced" $self | nindent 2 }}
+  annotations: {{ $hook }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $prefix }}-uninstall}
+subjects: [{kind: ServiceAccount, name: {{ $prefix }}-uninstall, namespace: {{ quote .Release.Namespace }}}]
+---
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -63,7 +63,9 @@ def _endpoint(address: str | None, hami_names: tuple[str, ...]) -> "Endpoint | N
 )
 @click.option("--cdi-folder", default="/var/run/cdi", metavar="FOLDER", show_default=True)
 @click.option(
-    "--daemon-set", metavar="NAMESPACE/NAME", help="Clear the node when this no longer selects it."
+    "--daemon-set",
+    metavar="NAMESPACE/NAME",
+    help="Keep the history beside it, and clear the node when it no longer selects it.",
 )
 @click.pass_obj
 def agent(

@@ -2,12 +2,17 @@
 
 import time
 from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
 
 import click
 
-from gpuyard.cli.common import Options
+from gpuyard.cli.common import Options, say
+from gpuyard.cli.hardware import cluster_of, cluster_options
 from gpuyard.model.errors import InvalidField, InvalidInput, quote
 from gpuyard.model.units import parse_duration
+
+if TYPE_CHECKING:
+    from gpuyard.ledger.periods import Period
 
 _WEEK_SECONDS = 7 * 86400
 _EXAMPLES = "Write a time ago, such as 7d or 12h, or a local one, such as 2026-03-01T09:30."
@@ -28,28 +33,48 @@ _EXAMPLES = "Write a time ago, such as 7d or 12h, or a local one, such as 2026-0
     default="table",
     help="`trace` is for `replay --jobs`.",
 )
+@cluster_options
 @click.pass_obj
 def report(
     options: Options, since: str | None, until: str | None, lists_jobs: bool, output_format: str
 ) -> None:
     """Sum up GPU-hours, their use and waiting time by user."""
     from gpuyard.cli import report_tables
-    from gpuyard.ledger.periods import read_period
 
-    ctx, now = options.reconciled_context(), time.time()
+    now = time.time()
     until_at = now if until is None else min(_moment(until, "--until", now, is_end=True), now)
     since_at = until_at - _WEEK_SECONDS if since is None else _moment(since, "--since", now)
     if since_at >= until_at:
         end = "now" if until_at == now else "--until"
         raise InvalidInput(f"--since is not before {end}", _EXAMPLES)
-    period = read_period(ctx.folder, max(since_at, 0), max(until_at, 0))
-    report_tables.warn_if_forgotten(since_at)
+    read = _of_cluster if options.on else _of_host
+    period, is_simulated = read(options, max(since_at, 0), max(until_at, 0))
+    report_tables.warn_if_forgotten(since_at, is_cluster=bool(options.on))
     if output_format == "trace":
         report_tables.print_trace(period)
     elif lists_jobs:
         report_tables.print_jobs(period, output_format)
     else:
-        report_tables.print_users(period, output_format, simulated=bool(ctx.settings.simulate))
+        report_tables.print_users(period, output_format, simulated=is_simulated)
+
+
+def _of_host(options: Options, since: float, until: float) -> tuple["Period", bool]:
+    """Return the period, and whether its hardware is simulated."""
+    from gpuyard.ledger.periods import read_period
+
+    ctx = options.reconciled_context()
+    return read_period(ctx.folder, since, until), bool(ctx.settings.simulate)
+
+
+def _of_cluster(options: Options, since: float, until: float) -> tuple["Period", bool]:
+    cluster = cluster_of(options)
+    from gpuyard.cluster.history import without_history
+
+    nodes = cluster.nodes()
+    history = cluster.history(nodes)
+    for problem in filter(None, (*history.problems, without_history(nodes))):
+        say(problem)
+    return history.period(nodes, since, until), any(x.inventory.simulated for x in nodes.values())
 
 
 def _moment(text: str, option: str, now: float, *, is_end: bool = False) -> float:

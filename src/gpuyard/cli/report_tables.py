@@ -22,7 +22,6 @@ from gpuyard.model.requests import MOST_DEVICES
 from gpuyard.model.text import printable
 from gpuyard.model.units import format_bytes, format_rough_duration
 from gpuyard.model.workloads import PRIORITY_LIMIT
-from gpuyard.system.procfs import user_name
 
 # Where a spreadsheet could begin a formula: in a cell, or after what its locale splits cells at.
 _FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[-=+@\uff0d\uff1d\uff0b\uff20])")
@@ -44,9 +43,10 @@ class Booking(Struct, frozen=True, kw_only=True):
     utilization_percent: float | None
 
 
-def warn_if_forgotten(since: float) -> None:
+def warn_if_forgotten(since: float, *, is_cluster: bool) -> None:
     if since < time.time() - KEPT_DAYS * DAY_SECONDS - HOUR_SECONDS:
-        say(f"the history is kept for {KEPT_DAYS} days", "`gpuyard ps --hours` goes further back.")
+        remedy = "" if is_cluster else "`gpuyard ps --hours` goes further back."
+        say(f"the history is kept for {KEPT_DAYS} days", remedy)
 
 
 def print_users(period: Period, output_format: str, *, simulated: bool) -> None:
@@ -56,7 +56,7 @@ def print_users(period: Period, output_format: str, *, simulated: bool) -> None:
     if output_format == "csv":
         return _print_csv(Totals, users)
     span = f"{_local(period.since)} to {_local(period.until)} {time.strftime('%Z')}"
-    span += ", on a simulated host" * simulated
+    span += ", on simulated hardware" * simulated
     if not users:
         return print_lines([f"Nothing ran from {span}."])
     headers = "USER", "JOBS", "GPU-HOURS", "USED", "UTILIZATION", "PEAK MEMORY"
@@ -98,7 +98,7 @@ def _booking(row: Ended, *, has_ended: bool) -> Booking:
     busy = row.busy
     return Booking(
         name=row.name,
-        user=user_name(row.uid),
+        user=row.user,
         jobs=row.count,
         cards=tuple(row.cards.values()),
         began_at=datetime.fromtimestamp(row.began_at, UTC),
@@ -156,7 +156,7 @@ def _trace(rows: Sequence[Ended]) -> Iterator[TraceJob]:
             later_seconds = (span_seconds - seconds) * at / max(row.count - 1, 1)
             yield TraceJob(
                 job=f"{row.name or 'job'}#{number}",
-                user=user_name(row.uid).removeprefix("uid "),
+                user=row.user.removeprefix("uid "),
                 submit_s=round(_submitted_at(row) - origin + later_seconds, 3),
                 duration_s=round(seconds, 3),
                 gpus=min(len(row.cards) if row.count == 1 else row.devices, MOST_DEVICES),
@@ -165,7 +165,7 @@ def _trace(rows: Sequence[Ended]) -> Iterator[TraceJob]:
                 else None,
                 priority=max(min(row.priority, PRIORITY_LIMIT), -PRIORITY_LIMIT),
                 preemptible=row.preemptible,
-                groups=groups_of(row.uid, 0),
+                groups=() if row.owner else groups_of(row.uid, 0),
             )
 
 

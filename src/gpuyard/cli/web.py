@@ -31,9 +31,7 @@ from gpuyard.model.errors import InvalidInput, quote
 def web(options: Options, address: str, names: tuple[str, ...]) -> None:
     """Serve a read-only page of the GPUs, the queue and the week."""
     from gpuyard.system.serving import listen, log, start_logging
-    from gpuyard.web.dashboard import Dashboard
     from gpuyard.web.host import HostSource
-    from gpuyard.web.present import present
     from gpuyard.web.server import OwnHosts, host_in, serve
 
     for name in (each for each in names if "*" in each or not host_in(each)):
@@ -42,9 +40,9 @@ def web(options: Options, address: str, names: tuple[str, ...]) -> None:
         )
     if options.on:
         cluster = cluster_of(options)
+        from gpuyard.web.cluster import ClusterSource
 
-        def look() -> Dashboard:
-            return present(cluster.look().overview(), cluster.title, is_cluster=True)
+        look = ClusterSource(cluster).look
     else:
         look = HostSource(options.settings()).look
     opened = listen(address, "--listen")

@@ -7,7 +7,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from gpuyard.backends.kubernetes import annotations
-from gpuyard.backends.kubernetes.annotations import HOLDERS, NodeHolders
+from gpuyard.backends.kubernetes.annotations import HOLDERS, NodeDevices, NodeHolders
 from gpuyard.backends.kubernetes.node_discovery import allocatable, published
 from gpuyard.clients.kube.objects import Node, Pod
 from gpuyard.cluster import aliases, hami
@@ -17,11 +17,19 @@ from gpuyard.model.errors import InvalidField
 from gpuyard.model.names import join
 from gpuyard.model.requests import Grant
 from gpuyard.model.units import MIB
-from gpuyard.placement.host import Usage, Use
+from gpuyard.placement.host import Host, Sharing, Usage, Use
 
 _MOST_SLOTS = 1024
 # Where a MIG instance can start.
 _PLACES = 8
+
+
+def sharing_of(devices: NodeDevices) -> Sharing:
+    return Sharing(
+        memory_scaling=devices.memory_scaling,
+        compute_scaling=devices.compute_scaling,
+        most_holders=devices.split_count,
+    )
 
 
 class NodeCards:
@@ -32,7 +40,7 @@ class NodeCards:
     """
 
     def __init__(self, node: Node, rows: Vendors) -> None:
-        self.name, given = node.metadata.name, node.metadata.annotations
+        self.node, self.name, given = node, node.metadata.name, node.metadata.annotations
         self._addresses = hami.addresses_of(given)
         self.holders = NodeHolders(version=annotations.VERSION)
         # By resource, the devices of a vendor's plugin that no pod has been shown on yet.
@@ -74,6 +82,14 @@ class NodeCards:
             self._unshown[resource] = iter(own)
         return cards
 
+    @property
+    def has_shares(self) -> bool:
+        return self.devices.mode == "shared" if self.devices else not self._unshown
+
+    def host(self) -> Host:
+        """Return it as placement sees it."""
+        return Host(self.inventory, sharing_of(self.devices) if self.devices else Sharing())
+
     def label(self, device: Device) -> str:
         return device.id if self._unshown else f"{self.name}:{self.inventory.label(device)}"
 
@@ -84,6 +100,11 @@ class NodeCards:
         names = {name for _, each, _ in pod.members() for name, _ in pod.claims_of(each)}
         booked = {join(pod.metadata.namespace, name) for name in names}
         return [key for key, holder in self.holders.holders.items() if holder.name in booked]
+
+    def idle_since(self, keys: Sequence[str]) -> int | None:
+        """Return since when all of these holders have been idle."""
+        times = [self.holders.holders[key].idle_since for key in keys]
+        return max(filter(None, times)) if times and all(times) else None
 
     def held(self, keys: Sequence[str]) -> list[Grant]:
         holdings = (x for key in keys for x in self.holders.holders[key].devices.items())

@@ -4,14 +4,16 @@ What the caller may not read is left out. An agent's node still names the holder
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
 from gpuyard.backends.host.overview import DeviceView, Overview, device_views
+from gpuyard.backends.host.queue_status import moment
 from gpuyard.backends.kubernetes import annotations, contexts
 from gpuyard.backends.kubernetes.job_status import OwnJob, job_status, task_status
 from gpuyard.backends.kubernetes.naming import WORKLOAD, Note, collection
@@ -31,6 +33,9 @@ from gpuyard.model.workloads import KUBERNETES
 from gpuyard.node.context import NodeContext
 from gpuyard.placement.host import Host
 
+if TYPE_CHECKING:
+    from gpuyard.cluster.history import ClusterHistory
+
 T = TypeVar("T", bound=Object)
 _FORBIDDEN = 403
 
@@ -42,10 +47,23 @@ class Cluster:
         place, self._pods = contexts.current(ctx, ctx.settings.namespace)
         self._vendors, self.title = ctx.settings.vendors, place.context or "this cluster"
 
+    def _list_nodes(self) -> list[Node]:
+        nodes: list[Node] = []
+        self._pods.api.list_into("/api/v1/nodes", {}, Node, nodes.append)
+        return nodes
+
+    def nodes(self) -> dict[str, NodeCards]:
+        return Look(Config(vendors=self._vendors), self._list_nodes(), (), ()).nodes
+
+    def history(self, nodes: Mapping[str, NodeCards]) -> "ClusterHistory":
+        from gpuyard.cluster.history import ClusterHistory
+
+        return ClusterHistory.read(self._pods.api, nodes)
+
     def look(self, *, needs_nodes: bool = True) -> "Look":
         nodes: list[Node] = []
         try:
-            self._pods.api.list_into("/api/v1/nodes", {}, Node, nodes.append)
+            nodes = self._list_nodes()
         except ClusterError as error:
             if needs_nodes or error.status != _FORBIDDEN:
                 raise
@@ -79,12 +97,16 @@ class Look:
     ) -> None:
         self.nodes = {x.metadata.name: NodeCards(x, config.rows) for x in nodes}
         splits = Counter(x.devices.split_count for x in self.nodes.values() if x.devices)
-        self._config = replace(config, split_count=max(splits, key=splits.__getitem__, default=10))
+        self.config = replace(config, split_count=max(splits, key=splits.__getitem__, default=10))
         self._jobs = {job.metadata.uid: job for job in jobs if not job.has_ended}
         self._shown: set[tuple[str, str]] = set()
         oldest_first = sorted(pods, key=lambda pod: pod.metadata.creation_timestamp or "")
+        found = [(pod, self._of_pod(pod)) for pod in oldest_first]
         # Each pod and each other holder, with the tasks of an array one by one.
-        self.statuses = [*filter(None, map(self._of_pod, oldest_first)), *self._other_holders()]
+        self.statuses = [*(status for _, status in found if status), *self._other_holders()]
+        # The pods of the first of those, and the pods that have nothing to do with devices.
+        self.pods = [pod for pod, status in found if status]
+        self.other_pods = [pod for pod, status in found if not status]
         self._by_node: dict[str | None, list[Status]] = {}
         for status in self.statuses:
             self._by_node.setdefault(status.node, []).append(status)
@@ -107,6 +129,7 @@ class Look:
             unshown = [key for key in keys if (node.name, key) not in self._shown]
             self._shown.update((node.name, key) for key in keys)
             grants = grants or node.held(unshown) or ([] if keys else node.given_by_another(pod))
+            status = replace(status, idle_since=moment(node.idle_since(keys)))
         return replace(status, grants=tuple(grants), priority=pod.spec.priority)
 
     def _request_of(self, pod: Pod) -> str:
@@ -116,9 +139,9 @@ class Look:
         if not limits:
             return "the devices of its claims" * bool(pod.spec.resource_claims)
         with suppress(InvalidField):
-            if requests := list(dialect.requests_of(pod, self._config)):
+            if requests := list(dialect.requests_of(pod, self.config)):
                 return "; ".join(each.describe() for each in requests)
-        rows = self._config.rows.values()
+        rows = self.config.rows.values()
         named = (
             x for x in limits if quantity(x[1]) and any(r.is_device_resource(x[0]) for r in rows)
         )
@@ -139,7 +162,7 @@ class Look:
             for key, holder in node.holders.holders.items():
                 if (node.name, key) not in self._shown:
                     namespace, name = names.split(holder.name)
-                    since = datetime.fromtimestamp(holder.since, UTC) if holder.since else None
+                    since = moment(holder.since or None)
                     yield Status(
                         name=name,
                         namespace=namespace,
@@ -151,6 +174,7 @@ class Look:
                         request="",
                         submitted_at=since or datetime.now(UTC),
                         started_at=since,
+                        idle_since=moment(holder.idle_since),
                     )
 
     def _arrays(self, pods: Sequence[OwnPod]) -> Iterator[Status]:
@@ -185,12 +209,17 @@ class Look:
             for view in device_views(Host(node.inventory), node.outside(), own):
                 yield node, replace(view, label=node.label(view.device))
 
-    def overview(self) -> Overview:
-        """Return it all. An id that several nodes have gets its node's name before it."""
-        counts = Counter(x.id for node in self.nodes.values() for x in node.inventory.walk())
+    @cached_property
+    def _id_counts(self) -> Counter[str]:
+        return Counter(x.id for node in self.nodes.values() for x in node.inventory.walk())
 
-        def unique(node: str | None, device_id: str) -> str:
-            return f"{node}/{device_id}" if counts[device_id] > 1 else device_id
+    def unique_id(self, node: str | None, device_id: str) -> str:
+        """Return a device's id, with its node's name before it if several nodes have it."""
+        return f"{node}/{device_id}" if self._id_counts[device_id] > 1 else device_id
+
+    def overview(self) -> Overview:
+        """Return it all, with unique ids."""
+        unique = self.unique_id
 
         def device_on(node: str, device: Device) -> Device:
             partitions = tuple(device_on(node, each) for each in device.partitions)
@@ -230,7 +259,12 @@ class Look:
             seen = found.get(_key(status), status)
             is_known = status.grants and not status.tasks
             grants = self._labelled(status).grants if is_known else seen.grants
-            found[_key(status)] = replace(status, grants=grants, queue_position=seen.queue_position)
+            found[_key(status)] = replace(
+                status,
+                grants=grants,
+                queue_position=seen.queue_position,
+                idle_since=seen.idle_since,
+            )
         return sorted(found.values(), key=lambda status: status.submitted_at)
 
 

@@ -5,6 +5,7 @@ import time
 from gpuyard.backends.kubernetes.annotations import DEVICES
 from gpuyard.clients.kube.api import MERGE_PATCH, Api
 from gpuyard.clients.kube.objects import Node, Quota, segment
+from gpuyard.cluster.history import HISTORY
 from gpuyard.cluster.marks import Marker, Marks
 from gpuyard.cluster.scheduler.installation import WEBHOOKS
 from gpuyard.cluster.scheduler.quotas import USED
@@ -31,6 +32,8 @@ def uninstall(api: Api, namespace: str, name: str) -> None:
     while any(_found(api, "GET", path) for path in programs) and time.monotonic() < deadline:
         time.sleep(_LOOK_SECONDS)
     _found(api, "DELETE", f"/apis/coordination.k8s.io/v1/{within}/leases/{name}-scheduler")
+    histories = {"labelSelector": HISTORY}
+    api.call("DELETE", f"/api/v1/{within}/configmaps", query=histories)
 
     def clear(node: Node) -> None:
         if DEVICES in node.metadata.annotations:

@@ -52,6 +52,8 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     backend: str = "local"
     owner_uid: int
+    # Of a pod: who submitted it, or else its namespace.
+    owner: str = ""
     priority: int = 0
     arrived_at: EpochSeconds
     requests: tuple[Request, ...]

@@ -5,6 +5,7 @@ their sums, so a sweep loses its own detail, but neither its totals nor anyone e
 Any member can write the rows, so one that cannot be true is read as none.
 """
 
+import os
 import sqlite3
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from gpuyard.ledger.hours import DAY_SECONDS
 from gpuyard.model.names import split_task
 from gpuyard.model.requests import at_peak
 from gpuyard.model.usage import GrantUsage
+from gpuyard.system.procfs import user_name
 
 HOUR_SECONDS = 3600
 KEPT_DAYS = 90
@@ -43,6 +45,8 @@ class Ended(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """
 
     uid: int
+    # Who stands for that uid, as for a pod.
+    owner: str = ""
     # Of merged rows: the name or the array that they all have, if there is one.
     name: str
     began_at: EpochSeconds
@@ -68,9 +72,21 @@ class Ended(Struct, frozen=True, kw_only=True, omit_defaults=True):
     preemptible: bool = False
 
     @property
+    def user(self) -> str:
+        return self.owner or user_name(self.uid)
+
+    @property
     def family(self) -> str:
         """Its array's name if it is a task, and else its own."""
         return (split_task(self.name) or (self.name,))[0]
+
+    def lasting_until(self, ended_at: float) -> "Ended":
+        """Return the row of a booking that has gone on since."""
+        seconds = max(ended_at - self.began_at, self.run_seconds)
+        gpus = self.gpu_seconds / self.run_seconds if self.run_seconds else self.devices
+        return replace(
+            self, ended_at=self.began_at + seconds, run_seconds=seconds, gpu_seconds=gpus * seconds
+        )
 
     def with_usage(self, usage: Sequence[GrantUsage]) -> "Ended":
         changed, gpu_seconds = self, max(self.gpu_seconds, 0)
@@ -93,6 +109,7 @@ def ended(booking: Entry, ended_at: float) -> Ended:
     wait_seconds = round(max(began_at - max(booking.arrived_at, booking.eligible_at), 0), 3)
     return Ended(
         uid=booking.owner_uid,
+        owner=booking.owner[:_LONGEST_NAME],
         name=booking.name[:_LONGEST_NAME],
         began_at=began_at,
         ended_at=ended_at,
@@ -132,6 +149,19 @@ class History:
         """Return the rows that end from then on, to be decoded once the ledger is unlocked."""
         query = "SELECT number, CAST(ended AS BLOB) FROM history WHERE ended_at >= ? ORDER BY 1"
         return self._connection.execute(query, (since,)).fetchall()
+
+    def latest(self) -> tuple[int, bytes] | None:
+        query = "SELECT number, CAST(ended AS BLOB) FROM history ORDER BY 1 DESC LIMIT 1"
+        found: tuple[int, bytes] | None = self._connection.execute(query).fetchone()
+        return found
+
+    def identity(self) -> int:
+        """Return a number that tells this ledger from any that replaces it. It may write."""
+        number: int = self._connection.execute("PRAGMA application_id").fetchone()[0]
+        if not number:
+            number = int.from_bytes(os.urandom(4)) >> 1 | 1
+            self._connection.execute(f"PRAGMA application_id = {number}")
+        return number
 
     def add(self, booking: Entry, ended_at: float) -> None:
         self._append(booking.id, ended(booking, ended_at))
@@ -185,7 +215,7 @@ class History:
         after = dict(before)
         # The newest stays, since its usage may be about to come.
         newest = after.pop(stored[-1][0], None)
-        _merge_until(most_rows, after)
+        merge_until(most_rows, after)
         for number, row in after.items():
             if row is not before[number]:
                 self._put(number, None, row)
@@ -195,7 +225,7 @@ class History:
 
 
 def _by_hour(row: Ended) -> Hashable:
-    return row.uid, row.began_at // HOUR_SECONDS, row.ended_at // HOUR_SECONDS
+    return row.uid, row.owner, row.began_at // HOUR_SECONDS, row.ended_at // HOUR_SECONDS
 
 
 def _by_hour_and_cards(row: Ended) -> Hashable:
@@ -203,11 +233,13 @@ def _by_hour_and_cards(row: Ended) -> Hashable:
 
 
 def _by_day(row: Ended) -> Hashable:
-    return row.uid, row.began_at // DAY_SECONDS, row.ended_at // DAY_SECONDS
+    return row.uid, row.owner, row.began_at // DAY_SECONDS, row.ended_at // DAY_SECONDS
 
 
-def _merge_until(most_rows: int, rows: dict[int, Ended]) -> None:
+def merge_until(most_rows: int, rows: dict[int, Ended]) -> None:
     """Merge rows, which are oldest first, with ever less detail until few enough are left."""
+    if len(rows) <= most_rows:
+        return
     likenesses: tuple[Callable[[Ended], Hashable], ...] = _by_hour_and_cards, _by_hour, _by_day
     for likeness in likenesses:
         groups: dict[Hashable, list[int]] = {}
@@ -233,6 +265,7 @@ def _merged(rows: Sequence[Ended]) -> Ended:
     peaks = (row.peak_memory_bytes for row in rows if row.peak_memory_bytes is not None)
     return Ended(
         uid=rows[0].uid,
+        owner=rows[0].owner,
         name=families.pop() if len(families) == 1 else "",
         began_at=min(row.began_at for row in rows),
         ended_at=max(row.ended_at for row in rows),

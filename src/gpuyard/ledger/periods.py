@@ -8,7 +8,6 @@ from msgspec import Struct
 from gpuyard.ledger.folder import StateFolder
 from gpuyard.ledger.history import HOUR_SECONDS, Ended, decoded, ended
 from gpuyard.ledger.store import open_table
-from gpuyard.system.procfs import user_name
 
 
 class Totals(Struct, frozen=True, kw_only=True):
@@ -36,16 +35,27 @@ class Period(Struct, frozen=True, kw_only=True):
     # The bookings of now, as if they had just ended.
     running: list[Ended]
 
+    @classmethod
+    def of(
+        cls, ended: Iterable[Ended], running: Iterable[Ended], since: float, until: float
+    ) -> "Period":
+        """Return the period with those of the rows that touch it."""
+
+        def within(rows: Iterable[Ended]) -> list[Ended]:
+            return [row for row in rows if since <= row.ended_at and row.began_at < until]
+
+        return cls(since=since, until=until, ended=within(ended), running=within(running))
+
     def rows(self) -> Iterator[Ended]:
         yield from self.ended
         yield from self.running
 
     def by_user(self) -> list[Totals]:
         """Return each user's totals, with the most GPU-hours first."""
-        rows: dict[int, list[Ended]] = {}
+        rows: dict[str, list[Ended]] = {}
         for row in self.rows():
-            rows.setdefault(row.uid, []).append(row)
-        found = (self._totals(user_name(uid), own) for uid, own in rows.items())
+            rows.setdefault(row.user, []).append(row)
+        found = (self._totals(user, own) for user, own in rows.items())
         return sorted(found, key=lambda totals: (-totals.booked_gpu_hours, totals.user))
 
     def total(self) -> Totals:
@@ -94,13 +104,5 @@ def read_period(folder: StateFolder, since: float, until: float) -> Period:
     """Read what has held a device at some time in the period. Clear the dead bookings first."""
     with open_table(folder, write=False) as table:
         stored, bookings, now = table.history.stored(since), table.bookings(), time.time()
-
-    def within(rows: Iterable[Ended]) -> list[Ended]:
-        return [row for row in rows if since <= row.ended_at and row.began_at < until]
-
-    return Period(
-        since=since,
-        until=until,
-        ended=within(row for _, row in decoded(stored)),
-        running=within(ended(booking, now) for booking in bookings if booking.grants),
-    )
+    running = (ended(booking, now) for booking in bookings if booking.grants)
+    return Period.of((row for _, row in decoded(stored)), running, since, until)

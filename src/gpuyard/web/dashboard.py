@@ -3,12 +3,18 @@
 Times are whole seconds since the epoch, and a card is its position in `Dashboard.cards`.
 """
 
+from collections.abc import Callable, Mapping
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.backends.host.overview import Split
 from gpuyard.ledger.periods import Totals
 from gpuyard.model.statuses import TaskCounts
 from gpuyard.model.text import printable
+
+# Of a cluster with more, the page shows one node at a time.
+MOST_CARDS_AT_ONCE = 32
 
 
 class Holding(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -104,7 +110,21 @@ class Dashboard(Struct, frozen=True, kw_only=True):
     arrays: list[Job]
     array_count: int
     past: list[Bar] = []
+    # Of a large cluster: the one node whose past that is, or empty until the page names one.
+    past_node: str | None = None
     week: Week | None = None
+
+
+class Reading(Struct, frozen=True):
+    """One look. A large cluster's past is worked out only for the nodes that someone looks at."""
+
+    dashboard: Dashboard
+    past_by_node: Mapping[str, Callable[[], list[Bar]]] = {}
+
+    def for_node(self, node: str) -> Dashboard:
+        if not self.past_by_node:
+            return self.dashboard
+        return replace(self.dashboard, past=self.past_by_node.get(node, list)(), past_node=node)
 
 
 def clipped(text: str, most_characters: int = 80) -> str:

@@ -13,7 +13,7 @@ from gpuyard.model.devices import Device
 from gpuyard.model.errors import StateError
 from gpuyard.node.context import ANY_MEMBER, NodeContext
 from gpuyard.web import past
-from gpuyard.web.dashboard import Dashboard
+from gpuyard.web.dashboard import Reading
 from gpuyard.web.present import Rows, present
 
 _PRIVATE = "This is one user's private ledger. `gpuyard setup` gives a team a shared one."
@@ -28,7 +28,7 @@ class HostSource:
         self._ctx = NodeContext(settings, may_fork=True)
         self._ctx.uid = ANY_MEMBER
 
-    def look(self) -> Dashboard:
+    def look(self) -> Reading:
         ctx = self._ctx
         inventory = ctx.inventory()
         devices = tuple(map(_without_program_names, inventory.devices))
@@ -40,10 +40,9 @@ class HostSource:
             period = read_period(ctx.folder, (now := time.time()) - 7 * DAY_SECONDS, now)
         except StateError as error:
             dashboard.notices.append(f"The history cannot be read: {error.cause}")
-            return dashboard
-        return replace(
-            dashboard, past=past.bars(period, Rows(seen).of_card), week=past.week(period)
-        )
+            return Reading(dashboard)
+        bars = past.bars(period, Rows(seen).of_card)
+        return Reading(replace(dashboard, past=bars, week=past.week(period)))
 
 
 def _without_program_names(device: Device) -> Device:

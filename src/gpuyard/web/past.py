@@ -1,11 +1,11 @@
 """The week's history, at a size that does not grow with the number of jobs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+
+from msgspec.structs import replace
 
 from gpuyard.ledger.history import Ended
 from gpuyard.ledger.periods import Period, part_within
-from gpuyard.system.procfs import user_name
 from gpuyard.web.dashboard import Bar, Week, clipped
 
 MOST_BARS = 700
@@ -30,12 +30,13 @@ def bars(period: Period, rows: Mapping[str, int]) -> list[Bar]:
 
 
 def _each_bar(ended: Sequence[Ended], rows: Mapping[str, int]) -> Iterator[Bar]:
-    owner_of = cache(user_name)
     for row in (each for each in ended if each.count):
         times = round(row.began_at), round(row.ended_at)
         for card_id in row.cards:
             if card_id in rows:
-                bar = Bar(rows[card_id], owner_of(row.uid), row.name, *times, row.count)
+                # The page has the owner beside it, which is often a pod's namespace.
+                name = row.name.removeprefix(f"{row.owner}/")
+                bar = Bar(rows[card_id], clipped(row.user), name, *times, row.count)
                 if row.count == 1:
                     bar.wait_seconds = round(row.wait_seconds)
                     bar.peak_memory_bytes = row.peak_memory_bytes
@@ -66,22 +67,21 @@ def _joined(found: Sequence[Bar], now: float, part: float) -> list[Bar]:
 
 def week(period: Period) -> Week:
     since, step_seconds = period.since, (period.until - period.since) / _STEPS
-    held: dict[int, list[float]] = {}
+    held: dict[str, list[float]] = {}
     for row in period.rows():
-        steps = held.get(row.uid) or held.setdefault(row.uid, [0] * _STEPS)
+        steps = held.get(user := row.user) or held.setdefault(user, [0] * _STEPS)
         first = max(int((row.began_at - since) // step_seconds), 0)
         last = min(int((row.ended_at - since) // step_seconds), _STEPS - 1)
         for at in range(first, last + 1):
             began_at = since + at * step_seconds
             steps[at] += row.gpu_seconds * part_within(row, began_at, began_at + step_seconds)
     users = period.by_user()[:_MOST_USERS]
-    by_name = {user_name(uid): steps for uid, steps in held.items()}
     return Week(
         since=round(since),
         total=period.total(),
-        users=users,
+        users=[replace(each, user=clipped(each.user)) for each in users],
         held_gpus={
-            each.user: [round(max(x, 0) / step_seconds, 3) for x in by_name.get(each.user, ())]
+            clipped(each.user): [round(max(x, 0) / step_seconds, 3) for x in held[each.user]]
             for each in users
         },
     )

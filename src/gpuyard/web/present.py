@@ -121,15 +121,12 @@ def _backlog(own: Sequence[Status]) -> Backlog:
 def _job(status: Status, rows: Rows, *, is_waiter: bool) -> Job:
     held_ids = (grant.card_id for grant in status.grants)
     starts_at = _seconds(status.starts_at if is_waiter else status.started_at)
-    ends_at, end_is_firm = _seconds(status.ends_at), status.end_is_firm
     name, message = status.full_name, status.message
     if status.backend == KUBERNETES and status.namespace == status.owner:
         name = status.name  # The page has the owner beside it.
     if status.backend == KUBERNETES and (status.node or status.started_at or status.reason):
         # Once a pod is placed, its message can quote its image or its output.
         message = "it has begun, and its other tasks wait their turn" * bool(status.tasks)
-    if status.backend == KUBERNETES and starts_at and status.time_limit_seconds and not is_waiter:
-        ends_at, end_is_firm = starts_at + round(status.time_limit_seconds), True
     return Job(
         name=clipped(name),
         owner=clipped(status.owner),
@@ -143,8 +140,8 @@ def _job(status: Status, rows: Rows, *, is_waiter: bool) -> Job:
         submitted_at=_seconds(status.submitted_at),
         starts_at=starts_at,
         start_is_firm=status.start_is_firm,
-        ends_at=ends_at,
-        end_is_firm=end_is_firm,
+        ends_at=_seconds(status.ends_at),
+        end_is_firm=status.end_is_firm,
         idle_since=_seconds(status.idle_since),
         tasks=status.tasks,
     )

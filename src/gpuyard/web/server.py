@@ -2,19 +2,20 @@
 
 import gzip
 import ipaddress
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
 from importlib.resources import files
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 
 from gpuyard.model.errors import GpuyardError, StateError
 from gpuyard.model.text import to_json
 from gpuyard.system.serving import Reply, answer_gets, log, plain
-from gpuyard.web.dashboard import Dashboard
+from gpuyard.web.dashboard import Reading
 
 REFRESH_SECONDS = 3
 # After a look, the server rests at least this many times as long as the look has computed.
@@ -41,12 +42,14 @@ _SEE_OUTPUT = "the output of `gpuyard web` says why."
 class Feed:
     """The latest look, which all pages share. Nothing is read while no page is open."""
 
-    def __init__(self, look: Callable[[], Dashboard]) -> None:
+    def __init__(self, look: Callable[[], Reading]) -> None:
         self._look, self._lock = look, threading.Lock()
-        self._status, self._body, self._packed = 0, b"", b""
+        self._reading: Reading | None = None
+        # By node: the body, and the same packed.
+        self._bodies: dict[str, tuple[bytes, bytes]] = {}
         self._stale_at, self._problem = 0.0, ""
 
-    def reply(self, encodings: str) -> Reply:
+    def reply(self, encodings: str, node: str = "") -> Reply:
         headers = _HEADERS | {"Content-Type": "application/json"}
         if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
             return 503, headers, to_json({"error": "a driver or the cluster is slow."})
@@ -55,26 +58,39 @@ class Feed:
                 self._renew()
             # Every page asks again as this look goes stale, and so they all meet at the next.
             headers["Next-Look-Seconds"] = f"{max(self._stale_at - time.monotonic(), 0):.3f}"
+            status, (body, packed) = 200 if self._reading else 503, self._bodies_for(node)
             if "gzip" in encodings:
-                return self._status, headers | {"Content-Encoding": "gzip"}, self._packed
-            return self._status, headers, self._body
+                return status, headers | {"Content-Encoding": "gzip"}, packed
+            return status, headers, body
         finally:
             self._lock.release()
 
+    def _bodies_for(self, node: str) -> tuple[bytes, bytes]:
+        reading = self._reading
+        node = node if reading and node in reading.past_by_node else ""
+        if reading and node not in self._bodies:
+            self._bodies[node] = _plain_and_packed(reading.for_node(node))
+        return self._bodies[node]
+
     def _renew(self) -> None:
         began_at, problem = time.process_time(), ""
+        self._reading, self._bodies = None, {}
         try:
-            self._status, self._body = 200, to_json(self._look())
+            self._reading = self._look()
         except Exception as error:  # noqa: BLE001 - the page says so, and the next look may work
             problem = str(error) if isinstance(error, GpuyardError) else repr(error)
             # Other errors can name the starter's own files, such as a kubeconfig.
             shown = f"{error.cause}. {error.remedy}" if isinstance(error, StateError) else ""
-            self._status, self._body = 503, to_json({"error": shown or _SEE_OUTPUT})
+            self._bodies[""] = _plain_and_packed({"error": shown or _SEE_OUTPUT})
         if problem != self._problem:
             log.warning("%s", problem.replace("\n", ". ") or "the figures can be read again")
-        self._problem, self._packed = problem, gzip.compress(self._body, 3)
+        self._problem = problem
         rest_seconds = max(REFRESH_SECONDS, (time.process_time() - began_at) * _REST_FACTOR)
         self._stale_at = time.monotonic() + rest_seconds
+
+
+def _plain_and_packed(value: object) -> tuple[bytes, bytes]:
+    return (body := to_json(value)), gzip.compress(body, 3)
 
 
 class OwnHosts(msgspec.Struct, frozen=True):
@@ -116,7 +132,7 @@ def host_in(address: str) -> str:
     return (parts.hostname or "").removesuffix(".") * is_plain
 
 
-def serve(opened: socket.socket, hosts: OwnHosts, look: Callable[[], Dashboard]) -> None:
+def serve(opened: socket.socket, hosts: OwnHosts, look: Callable[[], Reading]) -> None:
     feed, replies = Feed(look), {}
     for file in (files("gpuyard.web") / "static").iterdir():
         if kind := _TYPES.get(file.name.rpartition(".")[2]):
@@ -124,8 +140,8 @@ def serve(opened: socket.socket, hosts: OwnHosts, look: Callable[[], Dashboard])
             replies[f"/{file.name}".removesuffix("index.html")] = 200, headers, file.read_bytes()
 
     def answer(path: str, encodings: str) -> Reply:
-        if path == "/dashboard.json":
-            return feed.reply(encodings)
+        if found := re.fullmatch(r"(?:/nodes/([^/]+))?/dashboard\.json", path):
+            return feed.reply(encodings, unquote(found[1] or ""))
         return replies.get(path) or plain(404, "not found")
 
     answer_gets(opened, answer, hosts.refusal)

@@ -113,7 +113,7 @@ class Monitor:
             before = self._usage
             self._usage = usage_history.with_sample(before, self._job.ctx, entry, inventory)
             self._idleness = self._idleness or Idleness(self._job.ctx)
-            self._idleness.note(entry, before, self._usage)
+            self._idleness.clock.note(entry, before, self._usage)
             self._idleness.enforce(entry, view, inventory)
             self._check_strays(view.bookings(), inventory)
         if time.monotonic() >= self._save_usage_at or has_news(self._saved_usage, self._usage):

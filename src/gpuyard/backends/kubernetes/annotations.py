@@ -32,6 +32,7 @@ RANGES = r"\A\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?){0,255}\Z"
 Bytes = Annotated[int, Meta(ge=0, le=1 << 50)]
 Small = Annotated[int, Meta(ge=0, le=1 << 16)]
 Scaling = Annotated[float, Meta(ge=0.01, le=100)]
+_EpochSeconds = Annotated[int, Meta(ge=0, le=1 << 34)]
 
 
 class _Part(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -162,6 +163,8 @@ class NodeDevices(Versioned, frozen=True, kw_only=True):
     nics: tuple[str, ...] = ()
     # By vendor: why its pods should not be sent here now.
     paused: dict[str, str] = {}
+    # Where its agent keeps the ConfigMap with its history.
+    history_namespace: str = ""
 
     def __post_init__(self) -> None:
         ids = [each.id for card in self.cards for each in (card, *card.partitions)]
@@ -195,8 +198,9 @@ class NodeHolder(_Part, frozen=True, kw_only=True):
     name: str
     # Its containers together, at their peak.
     devices: dict[str, Holding]
-    # When it was booked, in seconds since the epoch.
-    since: Annotated[int, Meta(ge=0, le=1 << 34)] | None = None
+    # When it was booked, and since when its devices have computed nothing.
+    since: _EpochSeconds | None = None
+    idle_since: _EpochSeconds | None = None
     # Of a local job.
     owner: str | None = None
 

@@ -174,6 +174,10 @@ class Taint(Wire, kw_only=True):
     operator: str = ""
 
 
+class Volume(Wire, kw_only=True):
+    persistent_volume_claim: Wire | None = None
+
+
 class PodSpec(Wire, kw_only=True):
     containers: list[Container] = []
     init_containers: list[Container] = []
@@ -186,6 +190,7 @@ class PodSpec(Wire, kw_only=True):
     affinity: Affinity = field(default_factory=Affinity)
     tolerations: list[Taint] = []
     topology_spread_constraints: list[Spread] = []
+    volumes: list[Volume] = []
     overhead: Quantities = {}
     resources: Resources = field(default_factory=Resources)
     active_deadline_seconds: int | None = None
@@ -274,6 +279,12 @@ class NodeStatus(Wire, kw_only=True):
 class NodeSpec(Wire, kw_only=True):
     taints: list[Taint] = []
     unschedulable: bool = False
+
+    @property
+    def all_taints(self) -> tuple[Taint, ...]:
+        """Its taints, with the one that a cordon stands for."""
+        cordon = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
+        return (*self.taints, *[cordon] * self.unschedulable)
 
 
 class Node(Object, kw_only=True):

@@ -18,6 +18,7 @@ from gpuyard.cluster.agent.claims import Claims
 from gpuyard.cluster.agent.dra import Driver
 from gpuyard.cluster.agent.events import Events
 from gpuyard.cluster.agent.hardware import Hardware
+from gpuyard.cluster.agent.history import HistoryWriter
 from gpuyard.cluster.agent.kubelet import CDI_KIND, Assignment, Folders
 from gpuyard.cluster.agent.labels import labels_of
 from gpuyard.cluster.agent.plugin import Plugin
@@ -40,7 +41,13 @@ _REPEAT_PATCH_SECONDS = 5
 
 class Agent:
     def __init__(
-        self, api: Api, ctx: NodeContext, config: Config, node: str, folders: Folders
+        self,
+        api: Api,
+        ctx: NodeContext,
+        config: Config,
+        node: str,
+        folders: Folders,
+        history: HistoryWriter | None = None,
     ) -> None:
         self._api, self._ctx, self._config, self._node, self._folders = (
             api,
@@ -49,7 +56,7 @@ class Agent:
             node,
             folders,
         )
-        self.woken = threading.Event()
+        self.woken, self.history = threading.Event(), history
         self.events = Events(api, node, self.wake)
         self.pods = Pods(ctx, config, folders, self.events, self.wake)
         # By resource.
@@ -303,7 +310,8 @@ class Agent:
             for plugin in reversed(self.plugins.values())
             if (reason := self._why_paused(plugin, is_stopping=is_stopping))
         }
-        devices = node_annotations.devices_text(inventory, self._config, paused)
+        namespace = self.history.namespace if self.history else ""
+        devices = node_annotations.devices_text(inventory, self._config, paused, namespace)
         wanted = Marks(
             labels=labels_of(inventory, self._config.rows) | {AGENT_LABEL: self._config.mode},
             annotations=self._texts | {annotations.DEVICES: devices},

@@ -1,5 +1,6 @@
 """Pods in the host's ledger, which has the last word on every grant."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -7,6 +8,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuyard.access.shares import NO_LIMITER
+from gpuyard.backends.kubernetes import annotations
+from gpuyard.backends.kubernetes.naming import WORKLOAD, Note
 from gpuyard.clients.kube.objects import Metadata, Pod
 from gpuyard.cluster import aliases, dialect
 from gpuyard.cluster.agent.cards import Cards
@@ -43,16 +46,29 @@ def priority_of(pod: Pod) -> int:
     return 0
 
 
+def _owner_of(pod: Pod) -> str:
+    with suppress(InvalidField, KeyError):
+        return annotations.decode(WORKLOAD, pod.metadata.annotations[WORKLOAD], Note).owner
+    return ""
+
+
+def _waiting_since(pod: Pod) -> float:
+    """Return when the pod was made. One that ran before it was booked has no known wait."""
+    created_at = pod.metadata.created_at if pod.status.phase == "Pending" else None
+    return max(min(created_at or math.inf, time.time()), 0)
+
+
 def book(
     ctx: NodeContext,
     host: Host,
     uid: str,
     meta: Metadata,
+    pod: Pod,
     held_by: Holder,
     priority: int,
     plan: Callable[[Uses], Plan],
 ) -> Entry:
-    """Book a pod or a claim. The plan is made inside the transaction. Safe to repeat."""
+    """Book a pod, or a claim of it. The plan is made inside the transaction. Safe to repeat."""
     began_at = time.monotonic()
     with ctx.ledger.transaction() as ledger:
         if entry := ledger.entries.get(uid):
@@ -71,8 +87,9 @@ def book(
             else f"{meta.namespace}/{meta.name}",
             backend="kubernetes",
             owner_uid=ctx.uid,
+            owner=_owner_of(pod) or meta.namespace,
             priority=priority,
-            arrived_at=time.time(),
+            arrived_at=_waiting_since(pod),
             requests=tuple(requests),
             holder=held_by,
             grants=tuple(grants),

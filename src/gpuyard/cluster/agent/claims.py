@@ -101,17 +101,16 @@ class Claims:
         old = self._ctx.ledger.read().entries.get(claim.metadata.uid)
         if old and _amounts(old.grants or ()) != _amounts(grants):
             self.unprepare(old.id)
-        holder = bookings.holder(self._folders, claim.pod_uids)
+        holder, pod = bookings.holder(self._folders, claim.pod_uids), users[0] if users else Pod()
         return bookings.book(
             self._ctx,
             scene.host,
             claim.metadata.uid,
             claim.metadata,
+            pod,
             holder,
             0,
-            lambda uses: bookings.as_granted(
-                scene.host, uses, users[0] if users else Pod(), grants
-            ),
+            lambda uses: bookings.as_granted(scene.host, uses, pod, grants),
         )
 
     def unprepare(self, uid: str) -> None:

@@ -15,6 +15,7 @@ from gpuyard.clients.kube.api import Api, Follower
 from gpuyard.cluster.agent import departure, metrics, slices
 from gpuyard.cluster.agent.agent import Agent
 from gpuyard.cluster.agent.bookings import LIFELINE
+from gpuyard.cluster.agent.history import HistoryWriter
 from gpuyard.cluster.agent.kubelet import Folders
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.service import in_background, log
@@ -87,9 +88,13 @@ class _Loop:
                 self.attempt("publish", agent.publish)
                 self.attempt("publish resource slices", agent.publish_slices)
                 self.attempt("send events", lambda: agent.events.send(agent.pods.live()))
+                if agent.history:
+                    self.attempt("write the history", agent.history.write_if_due)
             if agent.woken.wait(_TICK_SECONDS):
                 time.sleep(_GATHER_SECONDS)
         self.attempt("publish", lambda: agent.publish(is_stopping=True))
+        if agent.history:
+            self.attempt("write the history", agent.history.write)
         if agent.driver:
             agent.driver.close()
 
@@ -145,7 +150,8 @@ def run(
             raise InvalidInput(f"another agent already uses {ctx.folder.root}", "Stop one of them.")
         ctx.ledger.lifelines.hold(LIFELINE)
 
-    agent = Agent(api, ctx, config, node, folders)
+    history = HistoryWriter(api, ctx, node, daemon_set) if daemon_set else None
+    agent = Agent(api, ctx, config, node, folders, history)
     if endpoint:
         metrics.start(endpoint, ctx, node, agent, config)
     pods = Follower(

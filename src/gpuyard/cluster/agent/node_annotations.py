@@ -1,5 +1,6 @@
 """What the agent says on its Node."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 from gpuyard.backends.kubernetes import annotations
@@ -20,9 +21,13 @@ from gpuyard.system.procfs import user_name
 
 # Outside use is rounded up to this, or the Node would change at every look.
 _STEP_BYTES = 256 * MIB
+# Every watcher of nodes hears of a change, so a server that rests between requests is not idle.
+_IDLE_SECONDS = 60
 
 
-def devices_text(inventory: Inventory, config: Config, paused: Mapping[str, str]) -> str:
+def devices_text(
+    inventory: Inventory, config: Config, paused: Mapping[str, str], history_namespace: str = ""
+) -> str:
     return annotations.encode(
         NodeDevices(
             version=annotations.VERSION,
@@ -36,6 +41,7 @@ def devices_text(inventory: Inventory, config: Config, paused: Mapping[str, str]
             numa_nodes=inventory.topology.numa_nodes,
             nics=tuple(nic.name for nic in inventory.topology.nics if nic.active is not False),
             paused=dict(paused),
+            history_namespace=history_namespace,
         )
     )
 
@@ -50,6 +56,11 @@ def _together(grants: Sequence[Grant]) -> Holding:
         compute_units=units or None,
         place=grants[0].place,
     )
+
+
+def _lasting_idleness(entry: Entry) -> int | None:
+    since = entry.idle_since
+    return int(since) if since and time.time() - since >= _IDLE_SECONDS else None
 
 
 def holders_text(host: Host, bookings: Sequence[Entry], uses: Uses) -> str:
@@ -67,6 +78,7 @@ def holders_text(host: Host, bookings: Sequence[Entry], uses: Uses) -> str:
                 name=entry.name,
                 devices=devices,
                 since=int(entry.granted_at) if entry.granted_at else None,
+                idle_since=_lasting_idleness(entry),
                 owner=None if entry.holder.pods_folder else user_name(entry.owner_uid),
             )
     return annotations.encode(

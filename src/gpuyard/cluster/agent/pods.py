@@ -230,6 +230,7 @@ class Pods:
             host,
             pod.local_uid,
             pod.metadata,
+            pod,
             bookings.holder(self._folders),
             bookings.priority_of(pod),
             plan,

@@ -20,6 +20,7 @@ from gpuyard.model.requests import Grant
 from gpuyard.model.usage import GrantUsage, has_news
 from gpuyard.node import usage_history
 from gpuyard.node.context import NodeContext
+from gpuyard.node.idleness import IdleClock
 
 # Every watcher of pods hears of a write. So a running pod gets at most one a minute, and only for a
 # refusal or a higher peak. Its mean is brought up to date far less often.
@@ -29,6 +30,7 @@ _OfGrant = TypeVar("_OfGrant", Grant, GrantUsage)
 
 class _Booking(Struct):
     entry: Entry
+    clock: IdleClock
     usage: tuple[GrantUsage, ...] = ()
     has_ended: bool = False
 
@@ -54,16 +56,17 @@ class UsageReports:
         """Remember the pods' bookings. Call it before one is released."""
         with self._lock:
             for entry in (each for each in entries if each.pod_uids):
-                booking = self._bookings.setdefault(entry.id, _Booking(entry))
+                booking = self._bookings.setdefault(entry.id, _Booking(entry, IdleClock(self._ctx)))
                 booking.entry, booking.has_ended = entry, False
 
     def sample(self, inventory: Inventory, running_uids: Set[str]) -> None:
         with self._lock:
             for booking in self._bookings.values():
                 if not (booking.has_ended or running_uids.isdisjoint(booking.entry.pod_uids)):
-                    booking.usage = usage_history.with_sample(
-                        booking.usage, self._ctx, booking.entry, inventory
-                    )
+                    before, entry = booking.usage, booking.entry
+                    booking.usage = usage_history.with_sample(before, self._ctx, entry, inventory)
+                    with suppress(StateError):
+                        booking.clock.note(entry, before, booking.usage)
 
     def close_all_but(self, booked_ids: Collection[str]) -> None:
         """Take the last figures of released bookings. Call it before their shares are cleared."""

@@ -20,6 +20,7 @@ from gpuyard.cluster import hami
 from gpuyard.cluster.aliases import is_alias
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.dialect import Wish, resource_names, wish_of
+from gpuyard.cluster.node_cards import sharing_of
 from gpuyard.cluster.scheduler import nodes
 from gpuyard.cluster.scheduler.budgets import Budgets
 from gpuyard.cluster.scheduler.matching import preferred_pod_terms
@@ -31,7 +32,7 @@ from gpuyard.cluster.service import log
 from gpuyard.model.errors import InvalidField
 from gpuyard.model.requests import Grant
 from gpuyard.placement.cluster.fleet import Fleet, Node, Pod
-from gpuyard.placement.host import Host, Sharing, Use
+from gpuyard.placement.host import Host, Use
 
 T = TypeVar("T")
 # A choice that is never bound is reported by nobody. One that is bound waits for the watch.
@@ -43,7 +44,6 @@ _SHUNNED_SECONDS = 12
 _STUCK_SECONDS = 60
 _NO_POD = Pod()
 _MOST_REMEMBERED_ENDS, _MOST_WISHES = 4096, 256
-_CORDONED = objects.Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
 class State:
@@ -203,7 +203,7 @@ class State:
 
     def _read_terms(self, node: NodeState, found: objects.Node) -> None:
         """Read what kube-scheduler judges a node by."""
-        taints = (*found.spec.taints, *[_CORDONED] * found.spec.unschedulable)
+        taints = found.spec.all_taints
         allocatable = nodes.shared_amounts(tuple(found.status.allocatable.items()))
         labels = found.metadata.labels
         if (node.labels, node.taints, node.allocatable) != (labels, taints, allocatable):
@@ -214,12 +214,7 @@ class State:
 
     def _read_devices(self, node: NodeState, given: dict[str, str]) -> None:
         found = annotations.decode(DEVICES, given[DEVICES], NodeDevices)
-        sharing = Sharing(
-            memory_scaling=found.memory_scaling,
-            compute_scaling=found.compute_scaling,
-            most_holders=found.split_count,
-        )
-        node.host = Host(hami.with_cordon(found.inventory(), given), sharing)
+        node.host = Host(hami.with_cordon(found.inventory(), given), sharing_of(found))
         node.problem, node.paused, node.has_nics = "", found.paused, bool(found.nics)
         node.is_whole, node.amd_addresses = found.mode != "shared", hami.addresses_of(given)
         cards = Counter(x.vendor for x in node.host.inventory.devices if x.health != "unhealthy")

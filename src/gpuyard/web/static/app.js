@@ -3,6 +3,7 @@
 import { cardsSection, headline } from "./cards.js";
 import { choice, empty, h, update, withCode } from "./dom.js";
 import { moment } from "./format.js";
+import { chosenNode } from "./nodes.js";
 import { queueSection } from "./queue.js";
 import { RANGES, fittingRange, neighbour, timelineSection } from "./timeline.js";
 import { userFilter, usersIn } from "./users.js";
@@ -66,14 +67,18 @@ function draw() {
   showTip(tipOwner?.isConnected ? tipOwner : null);
 }
 
+/** Whether another node has been chosen than the one whose past has been sent. */
+const lacksPast = () => !problem && data?.past_node != null && data.past_node !== chosenNode(data, view);
+
 async function refresh() {
   clearTimeout(timer);
   // A hidden page asks nothing, so the server reads nothing for it.
   if (isAsking || view.paused || (document.hidden && data)) return;
   isAsking = true;
   let seconds = RETRY_SECONDS;
+  const asked = data ? chosenNode(data, view) : view.node;
   try {
-    const reply = await fetch("dashboard.json", { signal: AbortSignal.timeout(PATIENCE_SECONDS * 1000) });
+    const reply = await fetch(`${asked ? `nodes/${encodeURIComponent(asked)}/` : ""}dashboard.json`, { signal: AbortSignal.timeout(PATIENCE_SECONDS * 1000) });
     const body = await reply.json();
     seconds = Number(reply.headers.get("Next-Look-Seconds") ?? RETRY_SECONDS);
     problem = reply.ok ? "" : `The figures cannot be read: ${body.error}`;
@@ -82,6 +87,7 @@ async function refresh() {
     problem = "`gpuyard web` does not answer.";
   }
   isAsking = false;
+  if (lacksPast() && chosenNode(data, view) !== asked) seconds = 0;
   timer = setTimeout(refresh, seconds * 1000 + 50);
   draw();
 }
@@ -105,8 +111,8 @@ document.addEventListener("click", (event) => {
   const { field, value } = event.target.closest("[data-field]")?.dataset ?? {};
   if (!field) return;
   view[field] = value;
-  if (field === "paused") refresh();
-  else {
+  if (field === "paused" || lacksPast()) refresh();
+  if (field !== "paused") {
     const address = new URL(location);
     if (value) address.searchParams.set(field, value);
     else address.searchParams.delete(field);

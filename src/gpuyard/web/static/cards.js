@@ -49,7 +49,7 @@ export function headline(data) {
     tile(
       "Free GPUs",
       number(free),
-      `of ${number(cards.length)}`,
+      `of ${number(cards.length)}${working.length < cards.length ? `, ${number(cards.length - working.length)} out of service` : ""}`,
       next && !free ? `the first ends ${expected(next.at, next.isFirm, now)}` : `${count(data.running.length, "job")} running`,
     ),
     tile(
@@ -64,15 +64,13 @@ export function headline(data) {
       data.queue_length === 1 ? "job" : "jobs",
       first ? `the next starts ${expected(first.starts_at, first.start_is_firm, now)}` : "in the queue",
     ),
-    data.is_cluster
-      ? tile("Out of service", number(cards.length - working.length), "GPUs", "unhealthy or cordoned")
-      : tile(
-          "Idle",
-          number(idle.length),
-          idle.length === 1 ? "job" : "jobs",
-          idle.length ? `holding ${count(idleCards, "GPU")}` : "booked, but not computing",
-          idle.length > 0,
-        ),
+    tile(
+      "Idle",
+      number(idle.length),
+      idle.length === 1 ? "job" : "jobs",
+      idle.length ? `holding ${count(idleCards, "GPU")}` : "booked, but not computing",
+      idle.length > 0,
+    ),
   );
 }
 

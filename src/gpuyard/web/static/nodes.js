@@ -4,6 +4,7 @@ import { choice, h } from "./dom.js";
 import { holdersOf, isFree, obstacle } from "./states.js";
 import { colourOf, isShown } from "./users.js";
 
+// As in dashboard.py.
 const MOST_CARDS_AT_ONCE = 32;
 
 const isHeldByChosen = (card, data, view) => holdersOf(card, data).some((job) => isShown(job.owner, view));

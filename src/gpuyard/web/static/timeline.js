@@ -147,9 +147,7 @@ export function timelineSection(data, view) {
   const names = Object.keys(RANGES);
   const ranges = h(".segments", { role: "group", "aria-label": "Time range" }, names.map((x) => choice("range", x, x === view.range, x)));
   const kinds = [["ended", "Ended"], ["running", "Running"], ["firm", "Firm: follows from time limits"], ["guess", "A guess"]];
-  const note = data.is_cluster
-    ? "A cluster keeps no history and forecasts no starts, so this shows only what runs now."
-    : !bars.length && "Nothing ran, runs or is expected in this range.";
+  const note = !bars.length && "Nothing ran, runs or is expected in this range.";
   const body = h(".panel", null, chart, note && h("p.note", null, note), legend(kinds.map(([kind, text]) => [`kind-${kind}`, text])));
   const node = chosenNode(data, view);
   return section("timeline", node ? `Timeline of ${node}` : "Timeline", ranges, body);

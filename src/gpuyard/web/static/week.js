@@ -9,11 +9,7 @@ const COLUMNS = [["User", "owner"], ["Booked against used", "comparison"], ["GPU
 export function weekSection(data, view) {
   const { week } = data;
   if (!week?.users.length) {
-    const why = data.is_cluster
-      ? "gpuyard keeps no history for a cluster. Its Prometheus metrics can give you one."
-      : week
-        ? "Nothing has run in the last 7 days."
-        : "The history cannot be read.";
+    const why = week ? "Nothing has run in the last 7 days." : "The history cannot be read.";
     return section("week", "Last 7 days", null, empty(why));
   }
   const most = Math.max(...week.users.map((each) => each.booked_gpu_hours));
