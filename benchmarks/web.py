@@ -21,6 +21,7 @@ from gpuyard.ledger.history import KEPT_DAYS, MOST_ROWS, History
 from tests.support import nvml
 from tests.support.cli import Cli
 from tests.support.sysfs import Sysfs
+from tests.web.clusters import busy_cluster
 from tests.web.ledgers import DAY, HOUR, Books
 from tests.web.server import Server
 
@@ -72,13 +73,7 @@ def report_end(books: Books) -> None:
     print(f"Ending a booking: {with_row:.2f} ms, and {without:.2f} ms without its row")
 
 
-def report_refresh(books: Books, cli: Cli, queued: int) -> None:
-    def ps_ms() -> float:
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        cli("ps", "--format", "json")
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1000
-
+def fill_queue(books: Books, queued: int) -> None:
     with books.table() as table:
         for at in range(8):
             table.put(books.entry(61000 + at, f"running-{at}", [at]))
@@ -86,21 +81,44 @@ def report_refresh(books: Books, cli: Cli, queued: int) -> None:
             table.put(
                 books.entry(61000 + at % USERS, f"waiting-{at}", 1 + at % 2, wait=queued - at)
             )
-    server, pairs, stale_at = Server(cli), [], 0.0
+
+
+def report_refresh(cli: Cli, title: str, *flags: str, path: str = "/dashboard.json") -> None:
+    def ps_ms() -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cli("ps", "--format", "json", *flags)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1000
+
+    server, pairs, stale_at = Server(cli, *flags), [], 0.0
     for _ in range(ROUNDS):
         listing_ms = ps_ms()
         time.sleep(max(stale_at - time.monotonic(), 0))
         before_ms = cpu_ms(server.process.pid)
-        status, body, headers = server.get()
+        status, body, headers = server.get(path)
         assert status == 200
         pairs.append((cpu_ms(server.process.pid) - before_ms, listing_ms))
         stale_at = time.monotonic() + float(headers["Next-Look-Seconds"]) + 0.05
-    packed = server.get(**{"Accept-Encoding": "gzip"})[1]
+    packed = server.get(path, **{"Accept-Encoding": "gzip"})[1]
+    server.stop()
     ours, theirs = map(median, zip(*pairs, strict=True))
     print(
-        f"With {queued:,} queued, a refresh: {ours:.0f} ms, {ours / theirs:.2f}x ps as JSON "
-        f"(target 2x); {len(body) / 1000:.0f} kB (target 200), {len(packed) / 1000:.0f} kB gzipped"
+        f"{title}, a refresh: {ours:.0f} ms, {ours / theirs:.2f}x ps as JSON (target 2x), and "
+        f"{pairs[0][0]:.0f} ms the first time; {len(body) / 1000:.0f} kB (target 200), "
+        f"{len(packed) / 1000:.0f} kB gzipped"
     )
+
+
+def report_cluster(folder: Path, nodes: int) -> None:
+    """The lists are files behind a plain web server, whose time is not counted."""
+    folder.mkdir()
+    cli = Cli(folder, dict(os.environ))
+    try:
+        busy_cluster(nodes, waiters=10 * nodes, days=KEPT_DAYS).serve(cli)
+        title = f"With {8 * nodes:,} cards and {10 * nodes:,} pending pods"
+        report_refresh(cli, title, "--on", "kubernetes", path="/nodes/gpu-0/dashboard.json")
+    finally:
+        cli.clean_up()
 
 
 def report_driver_calls(folder: Path) -> None:
@@ -137,13 +155,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=1_000_000)
     parser.add_argument("--queued", type=int, default=10_000)
+    parser.add_argument("--nodes", type=int, default=100)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         os.environ |= {"GPUYARD_HOME": f"{name}/state", "GPUYARD_CONFIG": os.devnull}
         books, cli = Books(), Cli(Path(name), os.environ | {"GPUYARD_SIMULATE": "dgx-h100"})
         try:
             fill_history(books, options.tasks)
-            report_refresh(books, cli, options.queued)
+            fill_queue(books, options.queued)
+            report_refresh(cli, f"With {options.queued:,} queued")
+            report_cluster(Path(name, "cluster"), options.nodes)
             report_end(Books("mi300x"))
             report_driver_calls(Path(name))
         finally:

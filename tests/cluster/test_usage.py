@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuyard.backends.kubernetes.annotations import Holding
 from gpuyard.backends.kubernetes.usage import USAGE, usage_of, used_grants
 from gpuyard.clients.kube.objects import Container, Metadata, Pod, PodSpec
+from gpuyard.cluster.agent.memory_use import MemoryUse
 from gpuyard.cluster.agent.node_annotations import holders_text
 from gpuyard.cluster.agent.usage import UsageReports
 from gpuyard.hardware.builtin_hosts import BUILTIN_HOSTS
@@ -116,6 +117,16 @@ def test_the_node_says_that_a_pod_is_idle_once_that_has_lasted_a_minute(node, mo
         1020,
         None,
     ]
+
+
+def test_the_node_hears_of_used_memory_once_a_minute_and_only_if_it_has_moved(node):
+    use, shown = MemoryUse(node.ctx), []
+    for node.seconds, used_gib in ((0, 10), (30, 50), (60, 50), (120, 53), (180, 55)):
+        card = replace(CARD, reading=Reading(memory_used_bytes=used_gib * GIB))
+        use.renew_if_due([node.entry], replace(HOST, devices=(card,)))
+        holder = json.loads(holders_text(Host(HOST), [node.entry], {}, use.used_bytes))["holders"]
+        shown.append(holder["u"]["used_bytes"][CARD.id] // GIB)
+    assert shown == [10, 10, 50, 50, 55]
 
 
 def test_version_1_is_read(node):

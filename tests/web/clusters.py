@@ -1,6 +1,7 @@
 """A cluster as the lists that its API server would give, in files that any web server can serve."""
 
 import json
+import random
 import re
 import sys
 import time
@@ -13,15 +14,17 @@ from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.job_status import OwnJob
 from gpuyard.backends.kubernetes.status import OwnPod
 from gpuyard.clients.kube.objects import Node
+from gpuyard.cluster.agent.history import MOST_ROWS
 from gpuyard.cluster.agent.node_annotations import devices_text
 from gpuyard.cluster.config import Config
 from gpuyard.cluster.history import NodeHistory, config_map
 from gpuyard.cluster.overview import Look
-from gpuyard.ledger.history import Ended, Mean
+from gpuyard.ledger.history import Ended, Mean, merge_until
 from tests.cluster.conftest import decoded
 from tests.cluster.control_plane import host_of
 from tests.support.cli import Cli
 from tests.support.pods import pod
+from tests.web.ledgers import DAY, HOUR
 
 CARD_MIB = 81920
 
@@ -60,7 +63,19 @@ class Listed:
         self.pods.append(found)
         return found
 
-    def runs(self, owner, name, node, cards, *, since=-60, share_mib=None, idle=None, **given):
+    def runs(
+        self,
+        owner,
+        name,
+        node,
+        cards,
+        *,
+        since=-60,
+        share_mib=None,
+        idle=None,
+        used_gib=None,
+        **given,
+    ):
         found = self.waits(owner, name, since=since, gpu=len(cards), **given)
         found["spec"]["nodeName"] = node
         state = {"running": {"startedAt": stamp(self.now + since)}}
@@ -70,6 +85,7 @@ class Listed:
         self._holders.setdefault(node, {})[name] = {
             "name": f"{owner}/{name}",
             "devices": {f"{node}-{at}": held for at in cards},
+            "used_bytes": {f"{node}-{at}": used_gib << 30 for at in cards if used_gib},
             "idle_since": idle and self.now + idle,
         }
         self._running.setdefault(node, {})[name] = self._row(owner, name, node, cards, since, 0)
@@ -110,7 +126,9 @@ class Listed:
 
     def _histories(self):
         for node in sorted({*self._ended, *self._running}):
-            rows = {"ended": self._ended.get(node, ()), "running": self._running.get(node, {})}
+            ended = dict(enumerate(sorted(self._ended.get(node, ()), key=lambda x: x.ended_at)))
+            merge_until(MOST_ROWS, ended)
+            rows = {"ended": tuple(ended.values()), "running": self._running.get(node, {})}
             history = NodeHistory(version=1, node=node, written_at=self.now, **rows)
             yield config_map(f"history-{node}", history)
 
@@ -119,6 +137,8 @@ class Listed:
             "api/v1/nodes": self._listed_nodes(),
             "api/v1/pods": self.pods,
             "apis/batch/v1/jobs": self.jobs,
+            "api/v1/namespaces/default/pods": [],
+            "apis/batch/v1/namespaces/default/jobs": [],
             "api/v1/namespaces/gpu-system/configmaps": list(self._histories()),
         }.items():
             (file := folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -142,3 +162,34 @@ class Listed:
         (path := Path(cli.folder, "kubeconfig")).write_text(json.dumps(config))
         cli.env.pop("GPUYARD_SIMULATE", None)
         cli.env |= {"KUBECONFIG": str(path), "NO_PROXY": "*", "no_proxy": "*"}
+
+
+def busy_cluster(nodes, *, waiters, days):
+    """Ten teams that have kept every card busy, with jobs of one to eight hours."""
+    listed, chance = Listed(), random.Random(0)
+    teams = [f"team-{letter}" for letter in "abcdefghij"]
+    for node in (f"gpu-{at}" for at in range(nodes)):
+        listed.node(node)
+        for card in range(8):
+            since = -chance.randrange(4 * HOUR)
+            limit = chance.choice([None, 6 * HOUR])
+            idle = -1800 if chance.random() < 0.05 else None
+            terms = {
+                "since": since,
+                "limit": limit,
+                "idle": idle,
+                "used_gib": chance.randrange(1, 80),
+            }
+            listed.runs(chance.choice(teams), f"train-{node}-{card}", node, [card], **terms)
+            while since > -days * DAY:
+                seconds = chance.randrange(HOUR, 8 * HOUR)
+                since -= seconds + chance.randrange(1800)
+                use = {"wait": chance.randrange(HOUR), "busy": chance.randrange(20, 95)}
+                name = f"run-{chance.randrange(1 << 32):x}"
+                listed.ran(chance.choice(teams), name, node, [card], since, seconds, **use)
+    why = f"0/{nodes} nodes are available: {nodes} no room now for the pod."
+    for at in range(waiters):
+        size = chance.choice([{"gpu": 1}, {"gpu": 2}, {"mem": 20_000}])
+        terms = {"since": at - waiters - 60, "limit": chance.choice([None, 2 * HOUR]), "why": why}
+        listed.waits(chance.choice(teams), f"waiter-{at}", **size, **terms)
+    return listed

@@ -221,7 +221,7 @@ def test_a_cluster_has_its_past_its_future_and_its_week(bare_cli, island, visit)
     listed.node("n2", 1, has_agent=False)
     listed.ran(MARKUP, "old", "n1", [0], -3 * HOUR, HOUR, wait=120, busy=40)
     listed.ran("ml", "elsewhere", "removed", [0], -5 * HOUR, 2 * HOUR)
-    listed.runs("ml", "runs", "n1", [0], since=-HOUR, limit=2 * HOUR)
+    listed.runs("ml", "runs", "n1", [0], since=-HOUR, limit=2 * HOUR, used_gib=30)
     stuck = listed.runs("web", "idles", "n1", [1], since=-HOUR, idle=-1800, limit=5 * HOUR)
     state = {"waiting": {"reason": "CreateContainerError", "message": "secret-output"}}
     stuck["status"]["containerStatuses"][0] |= {"state": state, "ready": False}
@@ -231,6 +231,7 @@ def test_a_cluster_has_its_past_its_future_and_its_week(bare_cli, island, visit)
     listed.serve(bare_cli, island.enter)
     page = visit("--on", "kubernetes")
     assert texts(page.locator("#now h3")) == ["n1:0", "n1:1", "n2#0"]
+    assert "Used 30 GiB Reserved 50 GiB" in texts(card(page, "n1:0"))[0]
     assert "web idles Idle 30 min" in texts(card(page, "n1:1"))[0]
     bars = row(page, "n1:0").locator(".bar")
     kinds = [each.get_attribute("class").split()[1] for each in bars.all()]
@@ -253,11 +254,11 @@ def test_a_large_cluster_shows_one_node_at_a_time_with_its_past(bare_cli, island
     for node in ("n1", "n2", "n3", "n4", "a-node-with-a-long-name"):
         listed.node(node)
         listed.ran("ml", f"on-{node}", node, [0], -2 * HOUR, HOUR)
-    listed.runs("ml", "runs", "n1", [1], since=-5 * HOUR)
+    listed.runs("ml", "runs", "n1", [1], since=-5 * HOUR, idle=-HOUR)
     listed.serve(bare_cli, island.enter)
     page = visit("--on", "kubernetes")
     expect(page.locator(".bar.ended")).to_have_text("ml on-n1")
-    assert texts(page.locator(".nodes .detail")) == ["7 of 8 free", *["8 of 8 free"] * 4]
+    assert texts(page.locator(".nodes .detail")) == ["7 of 8 free · idle", *["8 of 8 free"] * 4]
     page.get_by_role("button", name="long-name").press("Enter")
     expect(page.locator(".bar.ended")).to_have_text("ml on-a-node-with-a-long-name")
     assert page.locator("#now .card").count() == page.locator("#timeline .row").count() == 8

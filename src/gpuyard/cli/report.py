@@ -71,7 +71,7 @@ def _of_cluster(options: Options, since: float, until: float) -> tuple["Period",
     from gpuyard.cluster.history import without_history
 
     nodes = cluster.nodes()
-    history = cluster.history(nodes)
+    history = cluster.history(nodes, since)
     for problem in filter(None, (*history.problems, without_history(nodes))):
         say(problem)
     return history.period(nodes, since, until), any(x.inventory.simulated for x in nodes.values())

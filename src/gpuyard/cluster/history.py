@@ -74,13 +74,15 @@ def card_key(node: str, card_id: str) -> str:
 class ClusterHistory:
     """What the agents have written, and the problem with each part that cannot be read."""
 
-    def __init__(self) -> None:
+    def __init__(self, since: float) -> None:
+        self._since = since
         self._parts: list[NodeHistory] = []
         self.problems: list[str] = []
 
     @classmethod
-    def read(cls, api: Api, nodes: Mapping[str, NodeCards]) -> "ClusterHistory":
-        history = cls()
+    def read(cls, api: Api, nodes: Mapping[str, NodeCards], since: float = 0) -> "ClusterHistory":
+        """Read it, without the bookings that ended before that time."""
+        history = cls(since)
         named = {node.devices.history_namespace for node in nodes.values() if node.devices}
         for namespace in sorted(named - {""}) or [_USUAL_NAMESPACE]:
             path = collection("ConfigMap", namespace)
@@ -104,7 +106,7 @@ class ClusterHistory:
             cards = {card_key(part.node, x): f"{part.node}:{y}" for x, y in row.cards.items()}
             return replace(row, cards=cards)
 
-        ended = tuple(on_node(row) for row in part.ended if row.began_at <= row.ended_at)
+        ended = tuple(on_node(x) for x in part.ended if max(x.began_at, self._since) <= x.ended_at)
         running = {k: on_node(x) for k, x in part.running.items() if x.began_at <= x.ended_at}
         self._parts.append(replace(part, ended=ended, running=running))
 

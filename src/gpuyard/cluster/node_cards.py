@@ -110,6 +110,17 @@ class NodeCards:
         holdings = (x for key in keys for x in self.holders.holders[key].devices.items())
         return [holding.as_grant(device_id) for device_id, holding in holdings]
 
+    def with_use(self, keys: Sequence[str], grants: Sequence[Grant]) -> list[Grant]:
+        """Return those holders' grants with their use. Of several on a device, the last has all."""
+        used = {k: v for key in keys for k, v in self.holders.holders[key].used_bytes.items()}
+        last = {grant.device_id: grant for grant in grants}
+        return [
+            replace(x, memory_used_bytes=used[x.device_id] * (x is last[x.device_id]))
+            if x.device_id in used
+            else x
+            for x in grants
+        ]
+
     def given_by_another(self, pod: Pod) -> Sequence[Grant]:
         """Return what HAMi or a vendor's plugin has given a pod. Call it once for each."""
         if placed := hami.placed_on(pod):

@@ -55,10 +55,10 @@ class Cluster:
     def nodes(self) -> dict[str, NodeCards]:
         return Look(Config(vendors=self._vendors), self._list_nodes(), (), ()).nodes
 
-    def history(self, nodes: Mapping[str, NodeCards]) -> "ClusterHistory":
+    def history(self, nodes: Mapping[str, NodeCards], since: float) -> "ClusterHistory":
         from gpuyard.cluster.history import ClusterHistory
 
-        return ClusterHistory.read(self._pods.api, nodes)
+        return ClusterHistory.read(self._pods.api, nodes, since)
 
     def look(self, *, needs_nodes: bool = True) -> "Look":
         nodes: list[Node] = []
@@ -129,6 +129,7 @@ class Look:
             unshown = [key for key in keys if (node.name, key) not in self._shown]
             self._shown.update((node.name, key) for key in keys)
             grants = grants or node.held(unshown) or ([] if keys else node.given_by_another(pod))
+            grants = node.with_use(keys, grants)
             status = replace(status, idle_since=moment(node.idle_since(keys)))
         return replace(status, grants=tuple(grants), priority=pod.spec.priority)
 
@@ -169,7 +170,7 @@ class Look:
                         backend="local" if holder.owner else KUBERNETES,
                         node=node.name,
                         state="running",
-                        grants=tuple(node.held([key])),
+                        grants=tuple(node.with_use([key], node.held([key]))),
                         owner=holder.owner or namespace,
                         request="",
                         submitted_at=since or datetime.now(UTC),
@@ -255,10 +256,14 @@ class Look:
         running = (x for x in self.statuses if x.state != "queued" and not x.array)
         found = {_key(status): status for status in (*running, *self.arrays, *self.queue())}
         for status in own:
-            # It has its claims and its use, which this look has not read.
+            # It has its claims, which this look has not read.
             seen = found.get(_key(status), status)
             is_known = status.grants and not status.tasks
             grants = self._labelled(status).grants if is_known else seen.grants
+            used = {(x.container, x.device_id): x.memory_used_bytes for x in seen.grants}
+            grants = tuple(
+                replace(x, memory_used_bytes=used.get((x.container, x.device_id))) for x in grants
+            )
             found[_key(status)] = replace(
                 status,
                 grants=grants,

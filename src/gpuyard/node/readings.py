@@ -12,7 +12,7 @@ from gpuyard.access.limits import file_name, is_share
 from gpuyard.access.shares import claims_by_holder
 from gpuyard.hardware.detection import read_host
 from gpuyard.ledger.entries import Entry
-from gpuyard.model.devices import Inventory
+from gpuyard.model.devices import Device, Inventory
 from gpuyard.model.requests import Grant
 from gpuyard.node import shares
 from gpuyard.node.context import NodeContext
@@ -88,6 +88,13 @@ def with_use(
             grants.append(_measured(grant, its_own, charged(ctx, entry, grant), claims))
         measured[entry.id] = tuple(grants)
     return measured
+
+
+def memory_used_bytes(grant: Grant, device: Device | None) -> int | None:
+    """Return a measured grant's use. Where no process is listed, a whole device's is all of it."""
+    if grant.memory_used_bytes is None and grant.whole and device and not device.unified_memory:
+        return device.reading.memory_used_bytes
+    return grant.memory_used_bytes
 
 
 def _measured(

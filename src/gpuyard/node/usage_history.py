@@ -24,10 +24,7 @@ def with_sample(
     for grant in readings.with_use(ctx, [entry], inventory, owners)[entry.id]:
         usage = _of(history, grant)
         if device := by_id.get(grant.device_id):
-            size_bytes = grant.memory_used_bytes
-            if size_bytes is None and grant.whole and not device.unified_memory:
-                size_bytes = device.reading.memory_used_bytes
-            usage = usage.with_peak(size_bytes).with_utilization(
+            usage = usage.with_peak(readings.memory_used_bytes(grant, device)).with_utilization(
                 _utilization_percent(entry, grant, device, owners)
             )
             usage = replace(usage, device_bytes=device.bookable_bytes)

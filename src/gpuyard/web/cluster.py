@@ -18,6 +18,7 @@ from gpuyard.web.present import present
 # The history is the largest part and changes least, so it is read again only after this many
 # times as long as its last reading took.
 _REST_FACTOR = 100
+_WEEK_SECONDS = 7 * DAY_SECONDS
 _FORBIDDEN = 403
 _MOST_PROBLEMS = 3
 
@@ -39,7 +40,7 @@ class ClusterSource:
             return Reading(dashboard)
         problems = *history.problems[:_MOST_PROBLEMS], without_history(look.nodes)
         dashboard.notices.extend(map(_sentence, filter(None, problems)))
-        period = history.period(look.nodes, now - 7 * DAY_SECONDS, now)
+        period = history.period(look.nodes, now - _WEEK_SECONDS, now)
         dashboard = replace(dashboard, week=past.week(period))
         rows: dict[str, dict[str, int]] = {}
         cards = ((node.name, x.id) for node in look.nodes.values() for x in node.inventory.devices)
@@ -55,7 +56,7 @@ class ClusterSource:
         began_at = time.monotonic()
         if began_at >= self._stale_at:
             try:
-                self._history = self._cluster.history(look.nodes)
+                self._history = self._cluster.history(look.nodes, time.time() - _WEEK_SECONDS)
             except ClusterError as error:
                 if error.status != _FORBIDDEN:
                     raise

@@ -198,6 +198,8 @@ class NodeHolder(_Part, frozen=True, kw_only=True):
     name: str
     # Its containers together, at their peak.
     devices: dict[str, Holding]
+    # By device id, where that is known.
+    used_bytes: dict[str, Bytes] = {}
     # When it was booked, and since when its devices have computed nothing.
     since: _EpochSeconds | None = None
     idle_since: _EpochSeconds | None = None

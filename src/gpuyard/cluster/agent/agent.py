@@ -21,6 +21,7 @@ from gpuyard.cluster.agent.hardware import Hardware
 from gpuyard.cluster.agent.history import HistoryWriter
 from gpuyard.cluster.agent.kubelet import CDI_KIND, Assignment, Folders
 from gpuyard.cluster.agent.labels import labels_of
+from gpuyard.cluster.agent.memory_use import MemoryUse
 from gpuyard.cluster.agent.plugin import Plugin
 from gpuyard.cluster.agent.pods import Pods, Scene
 from gpuyard.cluster.autoscaling import SCALE_DOWN_DISABLED
@@ -62,6 +63,7 @@ class Agent:
         # By resource.
         self.plugins: dict[str, Plugin] = {}
         self.hardware = Hardware(ctx.settings, config)
+        self._memory = MemoryUse(ctx)
         self._own_node: objects.Node | None = None
         self._claims = Claims(api, ctx, node, folders, self.pods)
         self.driver = None
@@ -222,7 +224,8 @@ class Agent:
 
     def look(self) -> None:
         self.hardware.look()
-        self.pods.check_shares(self.scene(), self._entries)
+        self.pods.check_shares(scene := self.scene(), self._entries)
+        self._memory.renew_if_due(self._entries, scene.host.inventory)
 
     def reconcile(self) -> None:
         scene = self.scene()
@@ -242,7 +245,8 @@ class Agent:
     def _describe(self, scene: Scene, uses: Uses) -> None:
         """Work out what the Node is to say of its bookings."""
         host, entries, config = scene.host, self._entries, self._config
-        self._texts = {annotations.HOLDERS: node_annotations.holders_text(host, entries, uses)}
+        holders = node_annotations.holders_text(host, entries, uses, self._memory.used_bytes)
+        self._texts = {annotations.HOLDERS: holders}
         booked_cards = sum(host.weigh(entry.grants or ()) for entry in entries)
         most_cards = config.autoscaler.keep_above * len(host.inventory.devices)
         if config.mode == "shared" and round(booked_cards, 6) > most_cards:

@@ -63,7 +63,9 @@ def _lasting_idleness(entry: Entry) -> int | None:
     return int(since) if since and time.time() - since >= _IDLE_SECONDS else None
 
 
-def holders_text(host: Host, bookings: Sequence[Entry], uses: Uses) -> str:
+def holders_text(
+    host: Host, bookings: Sequence[Entry], uses: Uses, used_bytes: Mapping[str, dict[str, int]] = {}
+) -> str:
     holders, beyond_bytes = {}, {key: use.taken_bytes for key, use in uses.items()}
     for entry in sorted(bookings, key=lambda entry: entry.id):
         by_device: dict[str, list[Grant]] = {}
@@ -77,6 +79,7 @@ def holders_text(host: Host, bookings: Sequence[Entry], uses: Uses) -> str:
             holders[entry.id] = NodeHolder(
                 name=entry.name,
                 devices=devices,
+                used_bytes=used_bytes.get(entry.id, {}),
                 since=int(entry.granted_at) if entry.granted_at else None,
                 idle_since=_lasting_idleness(entry),
                 owner=None if entry.holder.pods_folder else user_name(entry.owner_uid),

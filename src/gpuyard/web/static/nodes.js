@@ -32,13 +32,14 @@ export function nodeChooser(data, view) {
     if (obstacle(card)) return h("i.outside");
     return holder ? h(isHeldByChosen(card, data, view) ? "i.used" : "i.used.dimmed", { style: colourOf(holder.owner) }) : h("i.free");
   };
+  const isIdle = (card) => holdersOf(card, data).some((job) => job.idle_since);
   const button = ([node, cards]) =>
     choice(
       "node",
       node,
       node === chosen,
       h("bdi.name", { title: node }, node),
-      h("span.detail", null, `${cards.filter(isFree).length} of ${cards.length} free`),
+      h("span.detail", null, `${cards.filter(isFree).length} of ${cards.length} free`, cards.some(isIdle) && h("b.idle-mark", null, " · idle")),
       h("span.meter", { "aria-hidden": "true" }, cards.map(mark)),
     );
   const nodes = [...Map.groupBy(data.cards, (card) => card.node)];
