@@ -168,6 +168,9 @@ def _tls(cluster: _Cluster, user: _User) -> ssl.SSLContext:
     authority = base64.b64decode(cluster.certificate_authority_data).decode() or None
     if cluster.certificate_authority or authority:
         tls = ssl.create_default_context(cafile=cluster.certificate_authority, cadata=authority)
+        # As kubectl does, trust a given intermediate, and an authority without the extensions that
+        # Python 3.13 began to demand. Many clusters have one.
+        tls.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
     else:
         tls = httpx2.create_ssl_context(verify=not cluster.insecure_skip_tls_verify)
     if user.client_certificate_data or user.client_key_data:
