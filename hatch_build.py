@@ -56,8 +56,13 @@ class BuildNative(BuildHookInterface):
         machine = platform.machine()
         if sys.platform != "linux":
             return
-        names = compile_all(machine, ROOT / OUTPUT)
-        build_data["artifacts"] += [f"{OUTPUT}/{name}" for name in names]
+        if version == "editable":
+            compile_all(machine, ROOT / OUTPUT)
+        else:
+            # Not in the source tree, where `sudo pip install .` would leave files of root's.
+            self._scratch = tempfile.TemporaryDirectory()
+            for name in compile_all(machine, folder := Path(self._scratch.name)):
+                build_data["force_include"][str(folder / name)] = f"gpuyard/_native/{name}"
         build_data["pure_python"] = False
         is_manylinux = machine in USUAL_MACHINES and platform.libc_ver()[0] == "glibc"
         build_data["tag"] = f"py3-none-{'manylinux_2_17' if is_manylinux else 'linux'}_{machine}"
