@@ -36,6 +36,26 @@ def test_a_job_whose_starter_is_killed_just_before_it_begins_is_started_again(cl
     assert cli("logs", "a").stdout == "once\n"
 
 
+def test_a_dependant_starts_though_its_news_reached_its_record_and_not_the_ledger(cli):
+    cli.hold("first")
+    cli("run", "-d", "--name", "next", "--after", "first", "touch", "ran")
+    (supervisor,) = cli.helpers("yard-supervisor")
+    cli.kill_keeper()
+    os.kill(supervisor, signal.SIGKILL)
+    (cli.folder / "first.done").touch()
+    eventually(lambda: not cli.helpers("yard-supervisor", "yard-parent", "yard-standby"))
+    # The command hears the news, or a supervisor that it has forked.
+    (fuse := cli.folder / "fuse").touch()
+    blow = f"os.path.exists('{fuse}') and (os.unlink('{fuse}') or os.kill(os.getpid(), 9))"
+    hearer = intercepted(
+        cli, "lifecycle.JobFiles.save", after=f"{blow} if 'next' in arguments[0].name else 0"
+    )
+    hearer("ps", status=None)
+    eventually(lambda: not fuse.exists())
+    cli("wait", "next")
+    assert (cli.folder / "ran").exists()
+
+
 def test_rm_ended_clears_the_folder_of_a_submitter_that_was_killed_at_once(cli):
     intercepted(cli, "lifecycle._is_free", before="os.kill(client, 9)")("run", "true", status=-9)
     assert cli.in_state("workloads/*")

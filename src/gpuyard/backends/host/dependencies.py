@@ -183,7 +183,8 @@ def hear_all(ctx: NodeContext) -> None:
         for name, heard in by_name.items():
             with suppress(GpuyardError), (files := JobFiles(ctx, name)).locked() as is_ours:
                 record = files.load()
-                if record and record.state == "queued" and record.needs:
+                # Even if it needs nothing now: a crash may have kept that from the ledger.
+                if record and record.state == "queued":
                     if not is_ours:
                         continue
                     _take_in(LockedJob(ctx, files, record), heard)
