@@ -25,6 +25,7 @@ from gpuyard.ledger import store, team
 from tests.support import nvml
 from tests.support.mig import MigCard
 from tests.support.team import ALICE, STRANGER
+from tests.web.ledgers import Books
 from tests.support.vendors import cards, module_of
 
 LIBRARIES = f"usr/lib/{os.uname().machine}-linux-gnu"
@@ -314,15 +315,17 @@ def test_the_shared_folders_permissions(examine, tmp_path, short_path):
     assert "is not a folder" in examine(home=tmp_path / "file/state").of("state")
 
 
-def test_a_damaged_ledger_is_reported_and_left_as_it_is(examine, yard, tmp_path, monkeypatch):
+def test_a_damaged_ledger_is_reported_and_left_as_it_is(examine, tmp_path, monkeypatch):
     def found():
         before = tree(tmp_path / "state")
         report = examine(simulate="dgx-h100")
         assert tree(tmp_path / "state") == before
         return report.of("ledger")
 
-    with yard.reserve():
-        assert "is sound, with 1 entry" in found()
+    # Booked with no keeper, which would write beside the doctor.
+    with (books := Books()).table() as table:
+        table.put(books.entry(os.geteuid(), "job", [0]))
+    assert "is sound, with 1 entry" in found()
     (path,) = tmp_path.rglob("ledger.db")
     sound = path.read_bytes()
     monkeypatch.setattr(store, "_LOOK_SECONDS", 0)
