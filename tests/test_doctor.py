@@ -25,8 +25,8 @@ from gpuyard.ledger import store, team
 from tests.support import nvml
 from tests.support.mig import MigCard
 from tests.support.team import ALICE, STRANGER
-from tests.web.ledgers import Books
 from tests.support.vendors import cards, module_of
+from tests.web.ledgers import Books
 
 LIBRARIES = f"usr/lib/{os.uname().machine}-linux-gnu"
 

@@ -1,6 +1,7 @@
 """When a cluster's pods are expected to end and to start."""
 
 import random
+import re
 
 import pytest
 
@@ -51,6 +52,22 @@ def test_starts_that_follow_from_time_limits_are_firm(listed):
         "second": (6600, FIRM, ("a-0",)),
         "third": (7200, GUESS, ("a-0",)),
     }
+
+
+def test_ps_and_top_show_the_firm_times_and_no_guess(listed, bare_cli):
+    listed.node("b", 4)
+    listed.runs("t", "server", "a", [0, 1], spec={"restartPolicy": "Always"})
+    listed.runs("t", "four", "b", [0, 1, 2, 3], since=0, limit=HOUR, used_gib=9)
+    listed.waits("t", "first", gpu=4, since=-90)
+    listed.waits("t", "second", gpu=4)
+    listed.serve(bare_cli)
+    found = {each["name"]: each for each in bare_cli.json("ps", "--on", "kubernetes")}
+    assert found["first"]["starts_at"] == found["four"]["ends_at"] is not None
+    assert (found["first"]["ends_at"], found["second"]["starts_at"]) == (None, None)
+    listing = bare_cli("ps", "--on", "kubernetes").stdout
+    assert re.search(r"t/four .* b:0-3 +9 GiB", listing)
+    assert re.findall(r"#\d(, starts)?", listing) == [", starts", ""]
+    assert re.search(r"t/first .* firm", bare_cli("top", "--once", "--on", "kubernetes").stdout)
 
 
 def test_a_guess_comes_from_the_owners_runs_that_were_longer(listed):

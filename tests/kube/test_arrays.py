@@ -2,7 +2,7 @@
 
 import json
 
-from gpuyard.cluster.overview import overview
+from gpuyard.cluster.overview import Cluster
 from gpuyard.inputs.settings import load_settings
 from gpuyard.node.context import NodeContext
 from tests.support.cli import GPUYARD, eventually
@@ -97,7 +97,11 @@ def test_an_array_from_a_file_is_seen_beside_every_other_holder_and_stopped(cli,
         assert "is unchanged" in cli("apply", "-d", *ON, "-f", "w.json").stderr
         kube.running("theirs")
         eventually(lambda: counts(cli, "sweep") == {"running": 2, "queued": 4})
-        look = overview(NodeContext(load_settings(None, home=str(tmp_path / "state"))))
+        look = (
+            Cluster(NodeContext(load_settings(None, home=str(tmp_path / "state"))))
+            .look()
+            .overview()
+        )
         table = cli("devices", *ON).stdout
         cards = cli.json("devices", *ON)["devices"]
         listed = {each["name"]: each["state"] for each in cli.json("ps", *ON)}

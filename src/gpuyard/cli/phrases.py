@@ -109,15 +109,12 @@ def place(status: Status) -> str:
     if parked := parking(status):
         return parked
     again = status.reason.replace("_", " ")
-    if status.backend == KUBERNETES:  # A cluster says why, and never when.
-        return ": ".join(
-            filter(
-                None, [f"#{status.queue_position}" if status.queue_position else "", status.message]
-            )
-        )
+    when, stands = start(status), ""
     if status.queue_position:
-        when = start(status)
         stands = f"#{status.queue_position}" + f", starts {when}" * bool(when)
+    if status.backend == KUBERNETES:  # A start is seldom known there, so it says why too.
+        return ": ".join(filter(None, [stands, status.message]))
+    if stands:
         return f"{again}, {stands}" if again else stands
     return "preempted" if status.reason == "preempted" else first_sentence(status.message)
 

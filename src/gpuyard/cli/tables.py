@@ -40,9 +40,12 @@ def _width(text: str) -> int:
 
 
 def format_labels(labels: Collection[str]) -> str:
-    """Join the labels of devices, as ranges if they are numbers."""
+    """Join the labels of devices, as ranges if they are numbers, or the numbers of one node."""
     if all(label.isdecimal() for label in labels):
         return format_ranges(map(int, labels))
+    nodes, _, numbers = zip(*(label.rpartition(":") for label in labels), strict=True)
+    if len(labels) > 2 and len(set(nodes)) == 1 and all(each.isdecimal() for each in numbers):
+        return f"{nodes[0]}:{format_ranges(map(int, numbers))}"
     return ",".join(labels)
 
 

@@ -109,7 +109,10 @@ def ps(
     if options.on == KUBERNETES:
         from gpuyard.cli.hardware import cluster_of
 
-        found = cluster_of(options).look(needs_nodes=False).beside(found)
+        look = cluster_of(options).look(needs_nodes=False)
+        from gpuyard.cluster.outlook import with_firm_times
+
+        found = with_firm_times(look).beside(found)
     found = select(found, options.namespace, parse_selector(labels))
     if owner or states:
         from gpuyard.yard.filters import narrowed

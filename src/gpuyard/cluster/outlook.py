@@ -1,6 +1,7 @@
 """A cluster's statuses with their expected starts and ends."""
 
 import math
+import time
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
@@ -30,6 +31,19 @@ def foresee(look: Look, ended: Iterable[Ended], now: float) -> None:
     for status in look.statuses:
         tasks.setdefault((status.namespace, status.array), []).append(status)
     look.arrays = [_array(x, tasks.get((x.namespace, x.name), ()), now) for x in look.arrays]
+
+
+def with_firm_times(look: Look) -> Look:
+    """Add only the times that need no history, which is too large to read for every command."""
+
+    def firm(status: Status) -> Status:
+        if not status.start_is_firm:
+            status = replace(status, starts_at=None, expected_devices=())
+        return status if status.end_is_firm else replace(status, ends_at=None)
+
+    foresee(look, (), time.time())
+    look.statuses, look.arrays = list(map(firm, look.statuses)), list(map(firm, look.arrays))
+    return look
 
 
 def _array(array: Status, with_pods: Sequence[Status], now: float) -> Status:

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound=Object)
 _FORBIDDEN = 403
+# The fields of a status that only a look at the whole cluster can give.
+_OF_A_LOOK = "queue_position", "idle_since", "starts_at", "start_is_firm", "ends_at", "end_is_firm"
 
 
 class Cluster:
@@ -70,11 +72,6 @@ class Cluster:
         pods = _everywhere(self._pods, "Pod", OwnPod, {"fieldSelector": LIVE})
         jobs = _everywhere(self._pods, "Job", OwnJob, {"labelSelector": WORKLOAD})
         return Look(Config(vendors=self._vendors), nodes, pods, jobs)
-
-
-def overview(ctx: NodeContext) -> Overview:
-    """Return the cluster as `backends.host.overview` returns a host."""
-    return Cluster(ctx).look().overview()
 
 
 def _everywhere(pods: Pods, kind: str, shape: type[T], query: dict[str, str]) -> list[T]:
@@ -264,12 +261,8 @@ class Look:
             grants = tuple(
                 replace(x, memory_used_bytes=used.get((x.container, x.device_id))) for x in grants
             )
-            found[_key(status)] = replace(
-                status,
-                grants=grants,
-                queue_position=seen.queue_position,
-                idle_since=seen.idle_since,
-            )
+            of_look = {name: getattr(seen, name) for name in _OF_A_LOOK}
+            found[_key(status)] = replace(status, grants=grants, **of_look)
         return sorted(found.values(), key=lambda status: status.submitted_at)
 
 

@@ -13,7 +13,9 @@ from gpuyard.cli.common import Options
 from gpuyard.cli.hardware import cluster_of, cluster_options
 
 if TYPE_CHECKING:
+    from gpuyard.backends.host.overview import Overview
     from gpuyard.cli.top.drawing import Pen
+    from gpuyard.cluster.overview import Cluster
 
 
 @click.command()
@@ -37,7 +39,7 @@ def top(options: Options, interval_seconds: float, once: bool, only_ascii: bool,
 
         if options.on:
             cluster = cluster_of(options)
-            answer_requests(lambda: cluster.look().overview())
+            answer_requests(lambda: _overview_of(cluster))
         else:
             answer_requests(looks_at_host(options.node_context()))
         return 0
@@ -77,6 +79,12 @@ def _print_once(options: Options, pen: "Pen") -> None:
 
     cluster = cluster_of(options) if options.on else None
     board = Board(pen, cluster.title if cluster else None)
-    board.take(cluster.look().overview() if cluster else overview(options.reconciled_context()))
+    board.take(_overview_of(cluster) if cluster else overview(options.reconciled_context()))
     lines = board.draw_all(shutil.get_terminal_size((120, 24)).columns)
     print_lines("".join(span.text for span in line).rstrip() for line in lines)
+
+
+def _overview_of(cluster: "Cluster") -> "Overview":
+    from gpuyard.cluster.outlook import with_firm_times
+
+    return with_firm_times(cluster.look()).overview()

@@ -26,7 +26,8 @@ class MemoryUse:
             return
         self._due_at = time.monotonic() + _RENEW_SECONDS
         before, self.used_bytes = self.used_bytes, {}
-        devices = {device.id: device for device in inventory.walk()}
+        # A simulated device's readings are made up.
+        devices = {each.id: each for each in inventory.walk() if not self._ctx.settings.simulate}
         for entry_id, grants in readings.with_use(self._ctx, entries, inventory).items():
             used: Counter[str] = Counter()
             booked: Counter[str] = Counter()
