@@ -14,6 +14,7 @@ from gpuyard.model.errors import GpuyardError
 
 Feed = Callable[[Iterable[bytes]], None]
 Resize = Callable[[int, int], object]
+_SIZE_CHECK_SECONDS = 0.1
 
 
 def size() -> tuple[int, int]:
@@ -53,13 +54,27 @@ def _feed(feed: Feed) -> None:
 
 @contextmanager
 def _following_size(resize: Resize) -> Iterator[None]:
-    def tell(*_: object) -> None:
-        with suppress(GpuyardError):
-            resize(*size())
+    """Pass on the size, now and as it changes.
 
-    before = signal.signal(signal.SIGWINCH, tell)
+    It is polled, since Python handles a SIGWINCH that comes just before a wait only after it.
+    """
+    is_done, told = threading.Event(), (0, 0)
+
+    def tell() -> None:
+        nonlocal told
+        with suppress(GpuyardError):  # Tried again: the program may not have started yet.
+            if (now := size()) != told:
+                resize(*now)
+                told = now
+
+    def follow() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while not is_done.wait(_SIZE_CHECK_SECONDS):
+            tell()
+
     tell()
+    threading.Thread(target=follow, daemon=True).start()
     try:
         yield
     finally:
-        signal.signal(signal.SIGWINCH, before)
+        is_done.set()

@@ -163,7 +163,7 @@ class Channels:
         wanted = {"stdin": stdin, "tty": tty, "stdout": output, "stderr": output and not tty}
         query = [("container", container), *((key, "true") for key in wanted if wanted[key])]
         query += [("command", word) for word in command]
-        self._opened, self._has_tty, self._sending = ExitStack(), tty, threading.RLock()
+        self._opened, self._has_tty, self._sending = ExitStack(), tty, threading.Lock()
         self._outcome: Mapping[str, Any] | None = None
         try:
             opening = api.websocket(

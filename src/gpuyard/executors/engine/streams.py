@@ -23,8 +23,6 @@ def frames(
     stream: Stream, *, tty: bool, idle_seconds: float | None = None
 ) -> Iterator[list[Output]]:
     """Yield what has come, a batch at a time. Without a terminal, each write has a header."""
-    if tty:  # Python handles a SIGWINCH that comes just before a wait only once that wait ends.
-        idle_seconds = idle_seconds or IDLE_SECONDS
     data = b""
     while (chunk := stream.read(idle_seconds)) != b"":
         if chunk is None or tty:
