@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from gpuyard.backends.interface import Submission
-from gpuyard.cli import launch
+from gpuyard.cli import launch, starting
 from gpuyard.cli.common import Options, say
 from gpuyard.cli.run_flags import naming_flags
 from gpuyard.jupyter import kernel_spec
@@ -79,7 +79,7 @@ def install(
 
 def _planned(
     context: click.Context, words: Sequence[str], command: Sequence[str]
-) -> tuple[Submission, launch.AfterStart]:
+) -> tuple[Submission, starting.AfterStart]:
     flags = launch.run.make_context("run", [*words, "--", *command], context).params
     with naming_flags(flags):
         return launch.submission_for(context.obj, flags)
@@ -116,7 +116,7 @@ def start(context: click.Context, /, wait: bool, command: Sequence[str], **flags
             planned = _planned(context, words, command)
         except GpuyardError as error:
             _refuse_cells(command, error.cause, error.remedy)
-        return launch.start(*planned)
+        return starting.start(*planned)
 
     for seconds in _PAUSES_SECONDS:
         with suppress(NoRoom):

@@ -1,31 +1,29 @@
 """`run` and `apply`."""
 
 import os
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
 
-from gpuyard.backends.interface import ClusterPlacement, Place, Report, RunOptions, Submission
+from gpuyard.backends.interface import ClusterPlacement, RunOptions, Submission
 from gpuyard.cli.common import (
     Command,
     Options,
     complete_devices,
     complete_files,
     complete_names,
-    die_by_signal,
     kept_option,
     place_options,
-    print_json,
     say,
 )
 from gpuyard.cli.docker_flags import with_positional_image
 from gpuyard.cli.run_flags import naming_flags, pairs, workload_of
+from gpuyard.cli.starting import AfterStart, print_plan, start
 from gpuyard.executors.interface import Streams
-from gpuyard.model.containers import PULL_POLICIES, Progress
+from gpuyard.model.containers import PULL_POLICIES
 from gpuyard.model.devices import Inventory
 from gpuyard.model.errors import InvalidField, InvalidInput
 from gpuyard.model.requests import ISOLATION_CHOICES
@@ -34,16 +32,10 @@ from gpuyard.placement.resolve import POLICIES
 from gpuyard.yard import submit
 
 if TYPE_CHECKING:
-    from gpuyard.cli.pull_progress import PullProgress
     from gpuyard.inputs.nodes import Node
     from gpuyard.inputs.workload_file import Reading
 
-AfterStart = Callable[[Submission], int]
-# A sweep prints one for each job, and a full host has a reason for each card.
-_LONGEST_REASON = 160
 _SCRIPT_HEAD_BYTES = 8192
-# The fields of a plan that hold what the user wrote, and so may hold secrets.
-_USERS_PLAN_FIELDS = ("command", "env", "script", "containers")
 
 
 def _start_options(command: Command) -> Command:
@@ -378,76 +370,3 @@ def shells_env() -> dict[str, str]:
     if "GLIBC_TUNABLES" in env:
         env["GLIBC_TUNABLES"] = os.environ["GLIBC_TUNABLES"]
     return env
-
-
-def print_plan(submission: Submission) -> int:
-    from gpuyard.model.secrets import masked
-
-    if submission.manifests:
-        _Terminal().images(submission.images)
-        return _print_manifests(list(submission.manifests))
-    plan = submission.preview()
-    hidden = {field: masked(getattr(plan, field)) for field in _USERS_PLAN_FIELDS}
-    print_json(replace(plan, **hidden))
-    return 0
-
-
-def _print_manifests(manifests: list[dict[str, Any]]) -> int:
-    """Mask them only on a terminal: kubectl would apply a masked value without complaint."""
-    from gpuyard.model.secrets import MASK, masked
-
-    hidden = [
-        each | {"data": dict.fromkeys(each["data"], MASK)}
-        if each["kind"] == "Secret"
-        else each | {key: masked(each[key]) for key in ("spec", "data") if key in each}
-        for each in manifests
-    ]
-    is_shown = sys.stdout.isatty()
-    if is_shown:
-        say("secrets are masked on a terminal, but not in a pipe or a file")
-    print_json({"apiVersion": "v1", "kind": "List", "items": hidden if is_shown else manifests})
-    return 0
-
-
-class _Terminal(Report):
-    """Says on stderr what there is to know of a start."""
-
-    _progress: "PullProgress | None" = None
-
-    def note(self, message: str) -> None:
-        say(message)
-
-    warning = note
-
-    def pulling(self, progress: Progress) -> None:
-        from gpuyard.cli.pull_progress import PullProgress
-
-        self._progress = self._progress or PullProgress()
-        self._progress(progress)
-
-    def waiting(self, name: str, request: str, why: str, place: Place | None = None) -> None:
-        if len(why) > _LONGEST_REASON and "; " in why:
-            why = f"{why.partition('; ')[0]}; `gpuyard get {name}` has the rest"
-        say(f"{name} waits for {request} ({why})")
-        if place and place.position:
-            from gpuyard.cli.times import expected_start
-
-            start = expected_start(place.starts_at, is_firm=place.is_firm)
-            say(
-                f"it is number {place.position:,} in the queue"
-                + f", and starts {start}" * bool(start)
-            )
-
-    def close(self) -> None:
-        if self._progress:
-            self._progress.clear()
-
-
-def start(submission: Submission, after_start: AfterStart) -> int:
-    with closing(_Terminal()) as report:
-        wait_status = submit.start(submission, report)
-    if wait_status is None:
-        return after_start(submission)
-    if os.WIFSIGNALED(wait_status):
-        die_by_signal(os.WTERMSIG(wait_status))
-    return os.WEXITSTATUS(wait_status)

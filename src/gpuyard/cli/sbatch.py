@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuyard.backends.host.backend import HostBackend
 from gpuyard.backends.interface import RunOptions, Submission
-from gpuyard.cli import launch
+from gpuyard.cli import launch, starting
 from gpuyard.cli.common import Options, complete_files, say
 from gpuyard.executors.interface import Streams
 from gpuyard.model.errors import InvalidInput
@@ -74,8 +74,8 @@ def sbatch(context: click.Context, words: Sequence[str]) -> int:
             for note in _notes(script, settings, workload):
                 say(note)
             if "test-only" in settings:
-                return launch.print_plan(submission)
-            launch.start(submission, lambda _: 0)
+                return starting.print_plan(submission)
+            starting.start(submission, lambda _: 0)
     if "parsable" in settings:
         click.echo(job_id)
     elif "quiet" not in settings:
