@@ -48,6 +48,20 @@ def test_a_built_wheel_runs_a_job_elsewhere(cli, tmp_path):
     assert b"\x7fELF" in (packages / "gpuyard/_native/helper").read_bytes()
 
 
+def test_jobs_run_on_a_python_that_was_built_for_an_old_linux_as_condas_is(cli, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nfor name in 'memfd_create', 'pidfd_open':\n    vars(os).pop(name, None)"
+    )
+    cli.env["PYTHONPATH"] = str(tmp_path)
+    assert cli.python("import os; print(int(hasattr(os, 'memfd_create')))") == 0
+    assert cli("run", "echo", "ran").stdout == "ran\n"
+    (tmp_path / "job.sh").write_text("#!/bin/sh\necho batch\n")
+    cli("sbatch", "--wait", "--output", "batch.out", "job.sh")
+    assert (tmp_path / "batch.out").read_text() == "batch\n"
+    code = "import gpuyard; print(gpuyard.Yard().run(['sh', '-c', 'exit 3']).wait().exit_code)"
+    assert cli.python(code) == 3
+
+
 def test_the_demo(shell):
     del shell.env["GPUYARD_SIMULATE"]
     assert shell("examples/demo.sh").stdout.count("training on ") == 2

@@ -17,6 +17,7 @@ from msgspec import Struct
 from gpuyard.images.references import Reference
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import format_bytes
+from gpuyard.system import libc
 from gpuyard.system.libc import signal_on_parent_death
 from gpuyard.system.sysfs import read_text
 
@@ -86,7 +87,7 @@ def copy(
     with ExitStack() as stack:
 
         def in_memory() -> IO[bytes]:
-            return stack.enter_context(open(os.memfd_create("skopeo"), "w+b", buffering=0))
+            return stack.enter_context(open(libc.memory_file("skopeo"), "w+b", buffering=0))
 
         command, passed = [program(), "copy", *options], []
         # Not by its full path, in which skopeo would refuse a colon.

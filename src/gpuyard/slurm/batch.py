@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 
 from gpuyard.slurm import processes
 from gpuyard.slurm.streams import expand, open_for_output
+from gpuyard.system import libc
 
 PROGRAM, TERMS_VARIABLE = "slurm-job", "GPUYARD_SLURM_TERMS"
 # Names an empty file, to which each step adds a byte.
@@ -74,7 +75,7 @@ def _variables(terms: Terms, env: Mapping[str, str]) -> dict[str, str]:
 
 def _in_memory(data: bytes, fd: int) -> str:
     """Return the path of a file that all of the job's processes can open, and that ends with it."""
-    with open(os.memfd_create("slurm"), "wb") as file:
+    with open(libc.memory_file("slurm"), "wb") as file:
         file.write(data)
         os.dup2(file.fileno(), fd)
     return f"/proc/{os.getpid()}/fd/{fd}"

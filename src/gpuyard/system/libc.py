@@ -14,6 +14,7 @@ _M_ARENA_MAX = -8
 _AF_UNIX, _SOCK_SEQPACKET = 1, 5
 _MPOL_DEFAULT, _MPOL_BIND = 0, 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
+_MEMFD_CREATE, _MFD_CLOEXEC = {"x86_64": 319, "aarch64": 279}, 1
 # Where /proc/PID/stat has arg_start and arg_end, counted from the field after the name.
 _ARGUMENT_BOUNDS = slice(45, 47)
 _LIBC, _PAIR = ctypes.CDLL(None, use_errno=True), ctypes.c_int * 2
@@ -73,6 +74,20 @@ def _set_memory_policy(mode: int, mask: bytes | None, bits: int) -> bool:
     number = _SET_MEMPOLICY.get(os.uname().machine, -1)
     arguments = ctypes.c_long(mode), mask, ctypes.c_ulong(bits)
     return bool(_LIBC.syscall(ctypes.c_long(number), *arguments) == 0)
+
+
+def memory_file(name: str) -> int:
+    """Open a file that lives only in memory.
+
+    conda's Pythons are built for a glibc without this call, and so have no `os.memfd_create`.
+    """
+    if number := _MEMFD_CREATE.get(os.uname().machine):
+        fd = _LIBC.syscall(ctypes.c_long(number), name.encode(), ctypes.c_uint(_MFD_CLOEXEC))
+    else:
+        fd = _LIBC.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(fd)
 
 
 def socket_pair() -> tuple[int, int]:

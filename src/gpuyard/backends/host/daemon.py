@@ -142,10 +142,12 @@ def spawn(ctx: NodeContext, role: Role, lifeline_fd: int | None) -> None:
     """Start a helper in a fresh interpreter. Without a lifeline, it takes its own."""
     import subprocess
 
+    from gpuyard.system import libc
+
     env = without_limits(os.environ)
     env.pop(WORKLOAD_VARIABLE, None)
     # As a file, so that it arrives whole even if we exit at once.
-    with open(os.memfd_create("helper"), "r+b", buffering=0) as stdin:
+    with open(libc.memory_file("helper"), "r+b", buffering=0) as stdin:
         stdin.write(to_json([ctx.settings, lifeline_fd, ctx.session_key]))
         stdin.seek(0)
         starter = subprocess.Popen(

@@ -91,7 +91,7 @@ def _start(
         theirs.callback(os.close, other_end)
 
         def in_memory(data: bytes) -> int:
-            theirs.callback(os.close, fd := os.memfd_create("gpuyard"))
+            theirs.callback(os.close, fd := libc.memory_file("gpuyard"))
             os.pwrite(fd, data, 0)
             return fd
 
