@@ -58,7 +58,7 @@ def test_jobs_run_on_a_python_that_was_built_for_an_old_linux_as_condas_is(cli, 
     (tmp_path / "job.sh").write_text("#!/bin/sh\necho batch\n")
     cli("sbatch", "--wait", "--output", "batch.out", "job.sh")
     assert (tmp_path / "batch.out").read_text() == "batch\n"
-    code = "import gpuyard; print(gpuyard.Yard().run(['sh', '-c', 'exit 3']).wait().exit_code)"
+    code = "import gpuyard; print(gpuyard.Yard().run(['sh', '-c', 'exit 3']).wait())"
     assert cli.python(code) == 3
 
 

@@ -8,7 +8,7 @@ import pytest
 from gpuyard.backends.kubernetes.status import OwnPod
 from gpuyard.clients.kube.objects import Node
 from gpuyard.cluster.config import Config
-from gpuyard.cluster.outlook import foresee
+from gpuyard.cluster.forecast.outlook import foresee
 from gpuyard.cluster.overview import Look
 from tests.cluster.conftest import decoded
 from tests.web.clusters import Listed, stamp
@@ -24,9 +24,9 @@ def listed():
     return made
 
 
-def foreseen(listed):
+def foreseen(listed, **options):
     """By name: each waiter's start and cards, and each holder's end."""
-    foresee(look := listed.look(), listed.ended(), listed.now)
+    foresee(look := listed.look(**options), listed.ended(), listed.now)
     seen = look.overview()
 
     def seconds(moment):
@@ -129,10 +129,73 @@ def test_a_pod_that_fits_and_still_waits_has_no_forecast(listed):
     assert starts == dict.fromkeys(("stuck", "gated", "bad"), UNKNOWN)
 
 
-def test_a_pod_with_a_volume_has_no_firm_start(listed):
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]},
+        {"resourceClaims": [{"name": "nic"}]},
+        {"schedulerName": "volcano"},
+    ],
+)
+def test_a_pod_with_terms_that_are_not_judged_has_no_firm_start(listed, spec):
     listed.runs("t", "both", "a", [0, 1], since=0, limit=HOUR)
-    listed.waits("t", "w", spec={"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]})
+    listed.waits("t", "w", spec=spec)
     assert foreseen(listed)[0]["w"][:2] == (HOUR, GUESS)
+
+
+def test_no_start_is_firm_for_a_caller_who_cannot_see_the_whole_queue(listed):
+    listed.runs("t", "both", "a", [0, 1], since=0, limit=HOUR)
+    listed.waits("t", "w")
+    assert foreseen(listed, has_all_pods=False)[0]["w"][:2] == (HOUR, GUESS)
+
+
+def test_a_paused_node_or_one_that_lacks_a_resource_is_no_place(listed):
+    listed.node("paused", 1, paused={"nvidia": "its agent is away"})
+    listed.runs("t", "both", "a", [0, 1], since=0, limit=HOUR)
+    listed.waits("t", "rdma", since=-90, **{"rdma/hca": 1})
+    listed.waits("t", "plain")
+    assert foreseen(listed)[0] == {"rdma": UNKNOWN, "plain": (HOUR, FIRM, ("a-0",))}
+
+
+def test_a_vendors_plugin_gives_only_the_resource_that_is_asked_for(listed):
+    listed.node("m", 0, has_agent=False)
+    listed.nodes["m"]["status"]["allocatable"]["nvidia.com/mig-1g.10gb"] = 1
+    listed.runs("t", "both", "a", [0, 1], since=0, limit=HOUR)
+    listed.waits("t", "card", since=-90)
+    listed.waits("t", "slice", since=0, gpu=0, **{"nvidia.com/mig-1g.10gb": 1})
+    starts = foreseen(listed)[0]
+    assert (starts["card"][::2], starts["slice"][::2]) == ((HOUR, ("a-0",)), (0, ("m#0",)))
+
+
+@pytest.mark.parametrize(("late_seconds", "is_firm"), [(5, FIRM), (HOUR, GUESS)])
+def test_a_pod_past_its_deadline_is_about_to_end(listed, late_seconds, is_firm):
+    listed.runs("t", "late", "a", [0, 1], since=-HOUR - late_seconds, limit=HOUR)
+    listed.waits("t", "first", gpu=2, since=-90, limit=9 * HOUR)
+    listed.waits("t", "second", gpu=2)
+    assert [x[:2] for x in foreseen(listed)[0].values()] == [(0, is_firm), (9 * HOUR, is_firm)]
+
+
+def test_a_deadline_counts_from_the_pods_start_though_its_container_has_restarted(listed):
+    found = listed.runs("t", "w", "a", [0], since=-60, limit=4 * HOUR)
+    found["status"]["startTime"] = stamp(listed.now - 3 * HOUR)
+    assert foreseen(listed)[1] == {"w": (HOUR, FIRM)}
+
+
+def test_a_large_gang_and_many_kinds_of_share_have_starts_on_many_nodes():
+    listed, chance = Listed(), random.Random(0)
+    for node in (f"n{at}" for at in range(120)):
+        listed.node(node)
+        for card in range(8):
+            listed.runs("t", f"{node}-{card}", node, [card], limit=chance.randrange(HOUR, 9 * HOUR))
+    for at in range(100):
+        listed.waits("t", f"nowhere{at}", since=-900, node=f"gone{at}")
+    marks = {"gpuyard.io/gang": "g", "gpuyard.io/gang-size": "16"}
+    for at in range(16):
+        listed.waits("t", f"g{at}", since=-800, gpu=8, annotations=marks)
+    for at in range(60):
+        listed.waits("t", f"share{at}", mem=10_000 + 500 * at)
+    starts = foreseen(listed)[0]
+    assert all(bool(x[0]) != name.startswith("nowhere") for name, x in starts.items())
 
 
 def test_a_preemptor_starts_on_its_node_when_its_victim_has_left(listed):
@@ -167,7 +230,14 @@ def test_an_array_goes_on_at_the_pace_of_its_tasks(listed):
     for at in range(2):
         index = {"batch.kubernetes.io/job-completion-index": str(at)}
         task = listed.runs(
-            "t", f"s-{at}", "a", [at], since=0, limit=HOUR, annotations=given | index
+            "t",
+            f"s-{at}",
+            "a",
+            [at],
+            since=0,
+            limit=HOUR,
+            used_gib=at + 1,
+            annotations=given | index,
         )
         task["metadata"]["ownerReferences"] = [{"uid": "job"}]
     meta = {"name": "sweep", "namespace": "t", "uid": "job", "creationTimestamp": stamp(0)}
@@ -175,6 +245,8 @@ def test_an_array_goes_on_at_the_pace_of_its_tasks(listed):
     listed.jobs.append({"metadata": meta | {"annotations": given}, "spec": spec})
     starts, ends = foreseen(listed)
     assert (starts["sweep"][:2], ends["sweep"]) == ((HOUR, GUESS), (5 * HOUR, GUESS))
+    (own,) = (look := listed.look()).beside(look.arrays)
+    assert [grant.memory_used_bytes >> 30 for grant in own.grants] == [1, 2]
 
 
 # In the last three, a later start depends on which of two places the extender prefers.

@@ -5,6 +5,7 @@ import gzip
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -15,6 +16,7 @@ from gpuyard.cluster.history import HISTORY, ClusterHistory
 from gpuyard.cluster.node_cards import NodeCards
 from gpuyard.hardware.vendors import VENDORS
 from gpuyard.model.errors import ClusterError
+from gpuyard.web.cluster import ClusterSource
 from tests.cluster.conftest import decoded
 from tests.cluster.test_overview import with_agent
 from tests.web.clusters import Listed
@@ -43,6 +45,10 @@ class Api:
     def list_into(self, path, query, kind, take):
         if self.refusal:
             raise ClusterError("refused", status=self.refusal)
+        if path.endswith("/clusterrolebindings"):
+            take(decoded({"subjects": [{"namespace": "gpus"}]}, kind))
+            return
+        assert path == "/api/v1/namespaces/gpus/configmaps"
         for each in self.maps.values():
             take(msgspec.json.decode(msgspec.json.encode(each), type=kind))
 
@@ -72,7 +78,7 @@ def wait(monkeypatch):
 
 
 def writer(api, books, node="n"):
-    return HistoryWriter(api, books.ctx, node, "kube-system/gpuyard-agent")
+    return HistoryWriter(api, books.ctx, node, "gpus/gpuyard-agent")
 
 
 def hours(period):
@@ -102,6 +108,23 @@ def test_a_booking_counts_until_now_and_on_a_lost_node_until_its_last_hour(api, 
     node = with_agent("n", "dgx-h100", **{entry.id: {"name": "w", "devices": {}}})
     assert (hours(api.period(node)), api.period(node).ended) == ({"ml": 7}, [])
     assert (hours(api.period()), api.period().running) == ({"ml": 6}, [])
+    wait(3 * DAY)  # Its Node stays, and so do the holders on it.
+    assert hours(api.period(node)) == {"ml": 6}
+
+
+def test_a_booking_counts_once_when_its_ledger_is_rebuilt_or_its_node_renamed(api, books):
+    with books.table() as table:
+        table.put(entry := books.entry(0, "w", [0, 1], began_at=books.now - HOUR))
+    writer(api, books).write()
+    os.unlink(books.ctx.folder.ledger_file)
+    with books.table() as table:
+        table.put(entry)
+    writer(api, books).write()
+    assert (len(api.maps), hours(api.period())) == (2, {"root": 2})
+    books.ctx.ledger.release(entry.id)
+    for node in ("n", "renamed"):
+        writer(api, books, node).write()
+        assert (api.period().total().jobs, hours(api.period())) == (1, {"root": 2})
 
 
 def test_a_full_history_is_small_keeps_its_totals_and_is_written_seldom(api, books, wait):
@@ -143,11 +166,11 @@ def test_an_idle_node_writes_nothing_and_a_refused_write_is_made_later(api, book
 
 
 def test_a_restarted_agent_counts_nothing_twice_and_a_new_ledger_loses_nothing(api, books):
-    for has_new_ledger in (False, False, True):
+    for at, has_new_ledger in enumerate((False, False, True)):
         if has_new_ledger:
             os.unlink(books.ctx.folder.ledger_file)
         with books.table():
-            books.ran(0, "w", [0], books.now - DAY, HOUR)
+            books.ran(0, "w", [0], books.now - DAY + at, HOUR)
         writer(api, books).write()
     assert (len(api.maps), hours(api.period())) == (2, {"root": 3})
 
@@ -186,6 +209,19 @@ def test_without_the_right_to_list_it_the_error_names_the_namespace(api):
     api.refusal = 403
     with pytest.raises(ClusterError, match="ConfigMaps of kube-system, which you may not list"):
         api.period(decoded({"metadata": {"name": "n"}}, Node))
+
+
+def test_the_page_goes_on_with_its_last_history_if_the_next_cannot_be_read(api, books, wait):
+    with books.table():
+        books.ran(0, "w", [0], books.now - DAY, HOUR)
+    writer(api, books).write()
+    history = lambda nodes, since: ClusterHistory.read(api, nodes, since)  # noqa: E731
+    source = ClusterSource(SimpleNamespace(title="c", look=Listed().look, history=history))
+    assert source.look().dashboard.notices == []
+    api.refusal = 504
+    wait(120)
+    seen = source.look().dashboard
+    assert (seen.notices, seen.week.total.jobs) == (["The latest history cannot be read."], 1)
 
 
 def test_version_1_is_read(api):

@@ -1,7 +1,11 @@
 """The page and the report of a cluster."""
 
 import time
+from datetime import datetime
 
+from gpuyard.cluster.overview import Cluster
+from gpuyard.inputs.settings import load_settings
+from gpuyard.node.context import NodeContext
 from tests.support.cli import eventually
 from tests.support.kube import HOSTS
 from tests.support.pods import pod
@@ -38,7 +42,8 @@ def test_a_pod_starts_by_its_firm_time_and_the_history_has_both(cli, kube):
     server = Server(cli, "--on", "kubernetes")
     seen = server.dashboard()
     (running,), (waiter,) = seen["running"], seen["queue"]
-    assert waiter["starts_at"] == running["ends_at"] == running["starts_at"] + 3600
+    began_at = datetime.fromisoformat(kube.pod("first")["status"]["startTime"]).timestamp()
+    assert waiter["starts_at"] == running["ends_at"] == began_at + 3600
     assert waiter["start_is_firm"]
     assert seen["cards"][waiter["cards"][0]]["node"] == "node2"
 
@@ -53,6 +58,9 @@ def test_a_pod_starts_by_its_firm_time_and_the_history_has_both(cli, kube):
     seen = Server(cli, "--on", "kubernetes").dashboard()
     assert [bar[2] for bar in seen["past"] if bar[1] == kube.namespace] == ["first"] * 2
     assert seen["week"]["total"]["jobs"] >= 2
+    # It is found even when no node is left to say where it is.
+    cluster = Cluster(NodeContext(load_settings(None, home=str(cli.folder / "state"))))
+    assert kube.namespace in {row.user for row in cluster.history({}, 0).ended()}
 
 
 def test_an_agent_may_write_its_own_history_and_no_other_config_map(kube):

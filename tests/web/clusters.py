@@ -40,8 +40,8 @@ class Listed:
         self.now, self.nodes, self.pods, self.jobs = int(time.time()), {}, [], []
         self._holders, self._ended, self._running = {}, {}, {}
 
-    def node(self, name, cards=8, *, cpu=64, spec=(), has_agent=True):
-        text = devices_text(host_of(name, cards, CARD_MIB), Config(), {}, "gpu-system")
+    def node(self, name, cards=8, *, cpu=64, spec=(), has_agent=True, paused=()):
+        text = devices_text(host_of(name, cards, CARD_MIB), Config(), dict(paused), "gpu-system")
         self.nodes[name] = {
             "metadata": {
                 "name": name,
@@ -80,7 +80,11 @@ class Listed:
         found["spec"]["nodeName"] = node
         state = {"running": {"startedAt": stamp(self.now + since)}}
         main = {"name": "main", "ready": True, "state": state}
-        found["status"] = {"phase": "Running", "containerStatuses": [main]}
+        found["status"] = {
+            "phase": "Running",
+            "startTime": stamp(self.now + since),
+            "containerStatuses": [main],
+        }
         held = {"memory_bytes": (share_mib or CARD_MIB) << 20, "whole": not share_mib}
         self._holders.setdefault(node, {})[name] = {
             "name": f"{owner}/{name}",
@@ -119,10 +123,10 @@ class Listed:
             self.nodes[name]["metadata"]["annotations"][annotations.HOLDERS] = text
         return list(self.nodes.values())
 
-    def look(self):
+    def look(self, **options):
         nodes = [decoded(each, Node) for each in self._listed_nodes()]
         jobs = [decoded(each, OwnJob) for each in self.jobs]
-        return Look(Config(), nodes, [decoded(each, OwnPod) for each in self.pods], jobs)
+        return Look(Config(), nodes, [decoded(each, OwnPod) for each in self.pods], jobs, **options)
 
     def _histories(self):
         for node in sorted({*self._ended, *self._running}):

@@ -110,7 +110,7 @@ def ps(
         from gpuyard.cli.hardware import cluster_of
 
         look = cluster_of(options).look(needs_nodes=False)
-        from gpuyard.cluster.outlook import with_firm_times
+        from gpuyard.cluster.forecast.outlook import with_firm_times
 
         found = with_firm_times(look).beside(found)
     found = select(found, options.namespace, parse_selector(labels))

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.naming import Json, collection
 from gpuyard.clients.kube.api import Api
-from gpuyard.clients.kube.objects import Object
+from gpuyard.clients.kube.objects import Metadata, Object
 from gpuyard.cluster.node_cards import NodeCards
 from gpuyard.ledger.entries import EpochSeconds
 from gpuyard.ledger.history import KEPT_DAYS, Ended
@@ -30,7 +30,10 @@ HISTORY = "gpuyard.io/history"
 NODE = "gpuyard.io/node"
 _KEY = "history.json.gz"
 _MOST_UNPACKED_BYTES = 16 << 20
-# Where to look while no agent's node is left to say.
+# An agent with bookings writes at least this often.
+RENEW_SECONDS, _LATE_SECONDS = 3600, 900
+_BINDINGS = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings"
+_OF_THE_AGENT = "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=agent"
 _USUAL_NAMESPACE = "kube-system"
 _FORBIDDEN = 403
 
@@ -41,6 +44,10 @@ class NodeHistory(annotations.Versioned, frozen=True, kw_only=True):
     ended: tuple[Ended, ...] = ()
     # By the key that the Node has for each holder: its row, had it ended at `written_at`.
     running: dict[str, Ended] = field(default_factory=dict)
+
+
+class _Binding(Object, kw_only=True):
+    subjects: list[Metadata] = field(default_factory=list)
 
 
 class _ConfigMap(Object, kw_only=True):
@@ -84,7 +91,7 @@ class ClusterHistory:
         """Read it, without the bookings that ended before that time."""
         history = cls(since)
         named = {node.devices.history_namespace for node in nodes.values() if node.devices}
-        for namespace in sorted(named - {""}) or [_USUAL_NAMESPACE]:
+        for namespace in sorted(named - {""} or history._agents_namespaces(api)):
             path = collection("ConfigMap", namespace)
             try:
                 api.list_into(path, {"labelSelector": HISTORY}, _ConfigMap, history._add)
@@ -93,7 +100,20 @@ class ClusterHistory:
                     raise
                 cause = f"the history is in ConfigMaps of {namespace}, which you may not list"
                 raise ClusterError(cause, "Ask for that right.", status=_FORBIDDEN) from None
+        history._drop_repeats()
         return history
+
+    def _agents_namespaces(self, api: Api) -> set[str]:
+        """Ask the chart's role binding, since no node says, as when all have been scaled away."""
+        found: list[_Binding] = []
+        try:
+            api.list_into(_BINDINGS, {"labelSelector": _OF_THE_AGENT}, _Binding, found.append)
+        except ClusterError as error:
+            if error.status != _FORBIDDEN:
+                raise
+            self.problems.append(f"no agent runs, so only {_USUAL_NAMESPACE} is looked in")
+            return {_USUAL_NAMESPACE}
+        return {subject.namespace for each in found for subject in each.subjects} - {""}
 
     def _add(self, found: _ConfigMap) -> None:
         try:
@@ -110,6 +130,19 @@ class ClusterHistory:
         running = {k: on_node(x) for k, x in part.running.items() if x.began_at <= x.ended_at}
         self._parts.append(replace(part, ended=ended, running=running))
 
+    def _drop_repeats(self) -> None:
+        """Leave each booking only in its newest part.
+
+        A ledger that is rebuilt keeps its bookings, and one whose node is renamed keeps all.
+        """
+        newer: set[tuple[str, float]] = set()
+        self._parts.sort(key=lambda part: -part.written_at)
+        for at, part in enumerate(self._parts):
+            ended = tuple(x for x in part.ended if (x.name, x.began_at) not in newer)
+            running = {k: x for k, x in part.running.items() if (x.name, x.began_at) not in newer}
+            self._parts[at] = replace(part, ended=ended, running=running)
+            newer.update((row.name, row.began_at) for row in (*ended, *running.values()))
+
     def ended(self) -> Iterator[Ended]:
         return (row for part in self._parts for row in part.ended)
 
@@ -117,9 +150,10 @@ class ClusterHistory:
         """Return what has held a device at some time in the period, on nodes of now or before."""
         ended, running, now = list(self.ended()), [], time.time()
         for part in self._parts:
-            holders = nodes[part.node].holders.holders if part.node in nodes else {}
+            # A dead agent's holders stay on its Node.
+            is_alive = part.node in nodes and now < part.written_at + RENEW_SECONDS + _LATE_SECONDS
             for key, row in part.running.items():
-                if key in holders:
+                if is_alive and key in nodes[part.node].holders.holders:
                     running.append(row.lasting_until(now))
                 else:  # Its end is about to be written, or its node went without a word.
                     ended.append(row)

@@ -43,7 +43,8 @@ class NodeCards:
         self.node, self.name, given = node, node.metadata.name, node.metadata.annotations
         self._addresses = hami.addresses_of(given)
         self.holders = NodeHolders(version=annotations.VERSION)
-        # By resource, the devices of a vendor's plugin that no pod has been shown on yet.
+        # By resource: the devices of a vendor's plugin, and those that no pod is shown on yet.
+        self.counted: dict[str, list[Device]] = {}
         self._unshown: dict[str, Iterator[Device]] = {}
         self.devices = published(node)
         if self.devices:
@@ -79,12 +80,8 @@ class NodeCards:
                 )
             ]
             cards += own
-            self._unshown[resource] = iter(own)
+            self.counted[resource], self._unshown[resource] = own, iter(own)
         return cards
-
-    @property
-    def has_shares(self) -> bool:
-        return self.devices.mode == "shared" if self.devices else not self._unshown
 
     def host(self) -> Host:
         """Return it as placement sees it."""

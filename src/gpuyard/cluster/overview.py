@@ -69,29 +69,38 @@ class Cluster:
         except ClusterError as error:
             if needs_nodes or error.status != _FORBIDDEN:
                 raise
-        pods = _everywhere(self._pods, "Pod", OwnPod, {"fieldSelector": LIVE})
-        jobs = _everywhere(self._pods, "Job", OwnJob, {"labelSelector": WORKLOAD})
-        return Look(Config(vendors=self._vendors), nodes, pods, jobs)
+        pods, are_all = _everywhere(self._pods, "Pod", OwnPod, {"fieldSelector": LIVE})
+        jobs, _ = _everywhere(self._pods, "Job", OwnJob, {"labelSelector": WORKLOAD})
+        return Look(Config(vendors=self._vendors), nodes, pods, jobs, has_all_pods=are_all)
 
 
-def _everywhere(pods: Pods, kind: str, shape: type[T], query: dict[str, str]) -> list[T]:
-    """List the objects of all namespaces or, without the right to, of the caller's own."""
+def _everywhere(
+    pods: Pods, kind: str, shape: type[T], query: dict[str, str]
+) -> tuple[list[T], bool]:
+    """List the objects of all namespaces, or else of the caller's own. Say if they are all."""
     own = collection(kind, pods.namespace)
     for path in (own.replace(f"/namespaces/{pods.namespace}/", "/"), own):
         found: list[T] = []
         try:
             pods.api.list_into(path, query, shape, found.append)
-            return found
+            return found, path != own
         except ClusterError as error:
             if error.status != _FORBIDDEN:
                 raise
-    return []
+    return [], False
 
 
 class Look:
     def __init__(
-        self, config: Config, nodes: Sequence[Node], pods: Sequence[OwnPod], jobs: Sequence[OwnJob]
+        self,
+        config: Config,
+        nodes: Sequence[Node],
+        pods: Sequence[OwnPod],
+        jobs: Sequence[OwnJob],
+        *,
+        has_all_pods: bool = True,
     ) -> None:
+        self.has_all_pods = has_all_pods
         self.nodes = {x.metadata.name: NodeCards(x, config.rows) for x in nodes}
         splits = Counter(x.devices.split_count for x in self.nodes.values() if x.devices)
         self.config = replace(config, split_count=max(splits, key=splits.__getitem__, default=10))
@@ -255,12 +264,13 @@ class Look:
         for status in own:
             # It has its claims, which this look has not read.
             seen = found.get(_key(status), status)
-            is_known = status.grants and not status.tasks
-            grants = self._labelled(status).grants if is_known else seen.grants
-            used = {(x.container, x.device_id): x.memory_used_bytes for x in seen.grants}
-            grants = tuple(
-                replace(x, memory_used_bytes=used.get((x.container, x.device_id))) for x in grants
-            )
+            grants = seen.grants
+            if status.grants and not status.tasks:
+                used = {(x.container, x.device_id): x.memory_used_bytes for x in grants}
+                grants = tuple(
+                    replace(x, memory_used_bytes=used.get((x.container, x.device_id)))
+                    for x in self._labelled(status).grants
+                )
             of_look = {name: getattr(seen, name) for name in _OF_A_LOOK}
             found[_key(status)] = replace(status, grants=grants, **of_look)
         return sorted(found.values(), key=lambda status: status.submitted_at)

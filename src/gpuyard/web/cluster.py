@@ -6,8 +6,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from gpuyard.cluster.forecast.outlook import foresee
 from gpuyard.cluster.history import ClusterHistory, card_key, without_history
-from gpuyard.cluster.outlook import foresee
 from gpuyard.cluster.overview import Cluster, Look
 from gpuyard.ledger.hours import DAY_SECONDS
 from gpuyard.model.errors import ClusterError
@@ -17,7 +17,7 @@ from gpuyard.web.present import present
 
 # The history is the largest part and changes least, so it is read again only after this many
 # times as long as its last reading took.
-_REST_FACTOR = 100
+_REST_FACTOR, _LONGEST_REST_SECONDS = 100, 120
 _WEEK_SECONDS = 7 * DAY_SECONDS
 _FORBIDDEN = 403
 _MOST_PROBLEMS = 3
@@ -35,11 +35,12 @@ class ClusterSource:
         history, now = self._history, time.time()
         foresee(look, history.ended() if history else (), now)
         dashboard = present(look.overview(), self._cluster.title, is_cluster=True)
-        if history is None:
-            dashboard.notices.append(_sentence(self._problem))
-            return Reading(dashboard)
-        problems = *history.problems[:_MOST_PROBLEMS], without_history(look.nodes)
+        problems = [self._problem]
+        if history:
+            problems += *history.problems[:_MOST_PROBLEMS], without_history(look.nodes)
         dashboard.notices.extend(map(_sentence, filter(None, problems)))
+        if history is None:
+            return Reading(dashboard)
         period = history.period(look.nodes, now - _WEEK_SECONDS, now)
         dashboard = replace(dashboard, week=past.week(period))
         rows: dict[str, dict[str, int]] = {}
@@ -53,15 +54,19 @@ class ClusterSource:
         return Reading(replace(dashboard, past=past.bars(period, everywhere)))
 
     def _renew_history(self, look: Look) -> None:
+        """Read it again if that is due. If that fails, the page goes on with the last reading."""
         began_at = time.monotonic()
-        if began_at >= self._stale_at:
-            try:
-                self._history = self._cluster.history(look.nodes, time.time() - _WEEK_SECONDS)
-            except ClusterError as error:
-                if error.status != _FORBIDDEN:
-                    raise
-                self._history, self._problem = None, error.cause
-            self._stale_at = began_at + (time.monotonic() - began_at) * _REST_FACTOR
+        if began_at < self._stale_at:
+            return
+        try:
+            self._history = self._cluster.history(look.nodes, time.time() - _WEEK_SECONDS)
+            self._problem = ""
+        except ClusterError as error:
+            # Any other cause can name the starter's own files or addresses.
+            is_plain = error.status == _FORBIDDEN
+            self._problem = error.cause if is_plain else "the latest history cannot be read"
+        rest_seconds = (time.monotonic() - began_at) * _REST_FACTOR
+        self._stale_at = time.monotonic() + min(rest_seconds, _LONGEST_REST_SECONDS)
 
 
 def _sentence(text: str) -> str:

@@ -85,6 +85,6 @@ def _print_once(options: Options, pen: "Pen") -> None:
 
 
 def _overview_of(cluster: "Cluster") -> "Overview":
-    from gpuyard.cluster.outlook import with_firm_times
+    from gpuyard.cluster.forecast.outlook import with_firm_times
 
     return with_firm_times(cluster.look()).overview()

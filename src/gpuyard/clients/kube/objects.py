@@ -206,6 +206,12 @@ class PodStatus(Wire, kw_only=True):
     reason: str = ""
     nominated_node_name: str = ""
     resource_claim_statuses: list[Reference] = []
+    start_time: str | None = None
+
+    @property
+    def started_at(self) -> float | None:
+        """When its kubelet took it, from which its deadline counts."""
+        return _seconds(self.start_time)
 
 
 class Pod(Object, kw_only=True):

@@ -11,9 +11,9 @@ from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.naming import collection
 from gpuyard.clients.kube.api import Api
 from gpuyard.clients.kube.objects import segment
-from gpuyard.cluster.history import HISTORY, NodeHistory, config_map
+from gpuyard.cluster.history import HISTORY, RENEW_SECONDS, NodeHistory, config_map
 from gpuyard.ledger import history
-from gpuyard.ledger.history import HOUR_SECONDS, KEPT_DAYS, Ended
+from gpuyard.ledger.history import KEPT_DAYS, Ended
 from gpuyard.ledger.hours import DAY_SECONDS
 from gpuyard.ledger.store import open_table
 from gpuyard.model.errors import ClusterError
@@ -47,7 +47,7 @@ class HistoryWriter:
         with open_table(self._ctx.folder, write=False) as table:
             bookings, now = [each for each in table.bookings() if each.grants], time.time()
             seen = table.history.latest(), {each.id for each in bookings}
-            is_old = bookings and began_at >= self._written_at + HOUR_SECONDS
+            is_old = bookings and began_at >= self._written_at + RENEW_SECONDS
             is_due = any(seen) and (is_old or seen != self._written)
             stored = table.history.stored(now - KEPT_DAYS * DAY_SECONDS) if is_due else []
         size_bytes = 0

@@ -3,28 +3,41 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 
 from msgspec.structs import replace
 
 from gpuyard.backends.host.queue_status import moment
-from gpuyard.cluster.forecast import Durations, Tenant, forecast
+from gpuyard.cluster.forecast.ends import Ends
+from gpuyard.cluster.forecast.play import Play
+from gpuyard.cluster.forecast.room import Waiter
 from gpuyard.cluster.overview import Look
 from gpuyard.ledger.history import Ended
+from gpuyard.model.errors import InvalidField
 from gpuyard.model.statuses import Status
 
 
 def foresee(look: Look, ended: Iterable[Ended], now: float) -> None:
     """Add the forecast to a look's statuses. `ended` is the history that guesses rest on."""
-    tenants = [Tenant(status, pod) for status, pod in zip_longest(look.statuses, look.pods)]
-    found = forecast(look.nodes, tenants, look.other_pods, look.config, Durations(ended), now)
-    for at, (expected, node) in found.items():
+    play, waiters = Play(look.nodes, Ends(ended), now), []
+    for at, (status, pod) in enumerate(zip_longest(look.statuses, look.pods)):
+        if status.state != "queued":
+            play.add(at, status.node or "", pod, status.owner, status.grants)
+        elif not pod.spec.scheduling_gates:
+            with suppress(InvalidField):
+                waiters.append(Waiter(at, status.owner, pod, look.config))
+    if waiters := [waiter for waiter in waiters if waiter.wish.requests]:
+        play.add_others(look.other_pods)
+        play.run(waiters, are_all=look.has_all_pods)
+    for at, (expected, node) in play.found.items():
+        starts_at, ends_at = moment(expected.starts_at), moment(expected.ends_at)
         look.statuses[at] = replace(
             look.statuses[at],
-            starts_at=moment(expected.starts_at),
-            start_is_firm=expected.start_is_firm,
-            ends_at=moment(expected.ends_at),
-            end_is_firm=expected.end_is_firm,
+            starts_at=starts_at,
+            start_is_firm=expected.start_is_firm and bool(starts_at),
+            ends_at=ends_at,
+            end_is_firm=expected.end_is_firm and bool(ends_at),
             expected_devices=tuple(look.unique_id(node, each) for each in expected.device_ids),
         )
     tasks: dict[tuple[str, str | None], list[Status]] = {}
