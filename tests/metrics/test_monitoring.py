@@ -54,12 +54,13 @@ def test_the_manual_has_every_metric_and_alert():
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-def test_the_systemd_unit_is_valid_and_its_command_runs(cli, tmp_path):
-    text = (FOLDER / "gpuyard-metrics.service").read_text()
-    unit = tmp_path / "gpuyard-metrics.service"
+@pytest.mark.parametrize(("name", "flag"), [("metrics", "--once"), ("web", "--help")])
+def test_a_systemd_unit_is_valid_and_its_command_is_taken(cli, tmp_path, name, flag):
+    unit = tmp_path / f"gpuyard-{name}.service"
+    text = (FOLDER / unit.name).read_text()
     unit.write_text(text.replace("/usr/local/bin/gpuyard", GPUYARD))
     assert unit.name not in Cli(tmp_path, cli.env, ["systemd-analyze"])("verify", unit).stderr
-    cli(*re.search("ExecStart=(.*)", text)[1].split()[1:], "--once")
+    cli(*re.search("ExecStart=(.*)", text)[1].split()[1:], flag)
 
 
 @pytest.mark.e2e

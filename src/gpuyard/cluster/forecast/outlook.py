@@ -18,7 +18,7 @@ from gpuyard.model.errors import InvalidField
 from gpuyard.model.statuses import Status
 
 
-def foresee(look: Look, ended: Iterable[Ended], now: float) -> None:
+def foresee(look: Look, ended: Iterable[Ended], now: float, *, guesses: bool = True) -> None:
     """Add the forecast to a look's statuses. `ended` is the history that guesses rest on."""
     play, waiters = Play(look.nodes, Ends(ended), now), []
     for at, (status, pod) in enumerate(zip_longest(look.statuses, look.pods)):
@@ -29,7 +29,7 @@ def foresee(look: Look, ended: Iterable[Ended], now: float) -> None:
                 waiters.append(Waiter(at, status.owner, pod, look.config))
     if waiters := [waiter for waiter in waiters if waiter.wish.requests]:
         play.add_others(look.other_pods)
-        play.run(waiters, are_all=look.has_all_pods)
+        play.run(waiters, are_all=look.has_all_pods, guesses=guesses)
     for at, (expected, node) in play.found.items():
         starts_at, ends_at = moment(expected.starts_at), moment(expected.ends_at)
         look.statuses[at] = replace(
@@ -54,7 +54,7 @@ def with_firm_times(look: Look) -> Look:
             status = replace(status, starts_at=None, expected_devices=())
         return status if status.end_is_firm else replace(status, ends_at=None)
 
-    foresee(look, (), time.time())
+    foresee(look, (), time.time(), guesses=False)
     look.statuses, look.arrays = list(map(firm, look.statuses)), list(map(firm, look.arrays))
     return look
 

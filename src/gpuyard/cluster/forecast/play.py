@@ -73,8 +73,11 @@ class Play:
         if holder.ends_at is not None:
             heapq.heappush(self._due, (holder.ends_at, key, room.name))
 
-    def run(self, waiters: Iterable[Waiter], *, are_all: bool) -> None:
-        """Foresee the waiters' starts. Unless they `are_all` that wait, no start is firm."""
+    def run(self, waiters: Iterable[Waiter], *, are_all: bool, guesses: bool) -> None:
+        """Foresee the waiters' starts. Unless they `are_all` that wait, no start is firm.
+
+        Without `guesses` it stops where no later start can be firm.
+        """
         self._has_guessed = not are_all
         grouped: dict[Hashable, list[Waiter]] = {}
         for each in sorted(waiters, key=_turn):
@@ -86,6 +89,8 @@ class Play:
         self._open = {shape: dict(self._admitting[terms]) for shape, terms in terms_of.items()}
         freed: Sequence[Room] | None = None
         while (units := self._pass(units, freed)) and self._due:
+            if self._has_guessed and not guesses:
+                break
             freed, self._is_first_pass = self._end_the_next(), False
             for shape, terms in terms_of.items():
                 self._open[shape] |= {x.name: x for x in freed if x.name in self._admitting[terms]}
