@@ -56,6 +56,27 @@ def test_a_dependant_starts_though_its_news_reached_its_record_and_not_the_ledge
     assert (cli.folder / "ran").exists()
 
 
+def test_the_end_of_a_job_that_waited_for_another_is_passed_on_though_its_writer_is_killed(cli):
+    cli.hold("first")
+    cli("run", "-d", "--name", "middle", "--after", "first", "true")
+    cli("run", "-d", "--name", "last", "--after-any", "middle", "true")
+    stopper = intercepted(cli, "lifecycle.JobFiles.save_last", after="os.kill(client, 9)")
+    stopper("stop", "middle", status=-9)
+    cli("wait", "last")
+
+
+def test_a_supervisor_that_is_killed_as_it_starts_the_last_waiter_is_replaced(cli):
+    """No command follows, and the queue is empty."""
+    cli.hold("first", "--gpus", "all")
+    # The supervisor is a fork of this submitter.
+    (fuse := cli.folder / "fuse").touch()
+    blow = f"os.path.exists('{fuse}') and (os.unlink('{fuse}') or os.kill(os.getpid(), 9))"
+    intercepted(cli, "launch.start", before=blow)("run", "-d", "touch", "ran")
+    (cli.folder / "first.done").touch()
+    eventually((cli.folder / "ran").exists)
+    assert not fuse.exists()
+
+
 def test_rm_ended_clears_the_folder_of_a_submitter_that_was_killed_at_once(cli):
     intercepted(cli, "lifecycle._is_free", before="os.kill(client, 9)")("run", "true", status=-9)
     assert cli.in_state("workloads/*")

@@ -258,6 +258,8 @@ class _Service:
         if is_guarding or kept:
             seconds = _SUPERVISOR_CHECK_SECONDS if is_guarding else _IDLE_SECONDS
         if seconds <= 0:
+            with suppress(GpuyardError):  # A supervisor may have come and been killed unseen.
+                revive.revive_stranded(ctx)
             return False
         was_keeping = bool(kept)
         lifeline.wait(seconds)
@@ -290,6 +292,7 @@ class _Service:
                 self._has_seen_supervisor, self._missed_at = False, math.inf
                 with suppress(GpuyardError):
                     revive.revive_supervisor(ctx, ctx.ledger.read())
+                    revive.revive_stranded(ctx)
         return self._has_seen_supervisor
 
 

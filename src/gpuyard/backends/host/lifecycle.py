@@ -265,17 +265,30 @@ def finish(job: LockedJob, end: Observation) -> None:
             job.files.save_last(ended)
             retire(job.ctx, job.files, ended)
 
-    job.record = ended
+    before, job.record = job.record, ended
     claims.withdraw(job.lifeline.claim_fds)
     # The supervisor's next pass deletes such an entry, which spares a sweep a transaction a task.
     if job.is_brief and job.ctx.ledger.lifelines.give_up(ended.entry.id):
         record_end()
     else:
-        job.ctx.ledger.release(ended.entry.id, record_end, ended.usage)
+        _release(job.ctx, before, record_end)
     if ended.detached:  # Only now, so that no waiter waits for the disk.
         job.files.sync_record()
     _clear_up(job)
     return daemon.see_to_ends(job.ctx, is_task=bool(ended.task) and not job.is_brief)
+
+
+def _release(ctx: NodeContext, record: Record, change_files: Callable[[], None]) -> None:
+    """Delete a job's entry, and change its files before anyone else can book the room.
+
+    No pass ever looks at the files of a job that is held or waits for another. So its entry goes
+    first, and a crash between the two leaves a job that `reconcile` puts back.
+    """
+    if record.state == "queued" and (record.needs or record.entry.is_held):
+        ctx.ledger.release(record.entry.id)
+        change_files()
+    else:
+        ctx.ledger.release(record.entry.id, change_files, record.usage)
 
 
 def _as_booked(job: LockedJob) -> Entry:
@@ -441,7 +454,7 @@ def remove(
     with state_errors(files.shown_path):
         _tell_dependants(ctx, files, None)
     if record and not record.ended:
-        ctx.ledger.release(record.entry.id, lambda: files.remove(kept=kept))
+        _release(ctx, record, lambda: files.remove(kept=kept))
         with suppress(GpuyardError):
             shares.discard(ctx, record.entry.id)
         partitions.sweep(ctx)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.backends.host import daemon
+from gpuyard.backends.host import daemon, job_store
 from gpuyard.backends.host.job_store import JobFiles
 from gpuyard.backends.host.lifecycle import LockedJob
 from gpuyard.ledger.entries import Entry
@@ -32,6 +32,16 @@ def revive_supervisor(ctx: NodeContext, view: View) -> None:
         _adopt(ctx, own)
     if orphans or (guarded_bookings(ctx, view) and not has_supervisor(ctx)):
         daemon.ensure(ctx, "supervisor")
+
+
+def revive_stranded(ctx: NodeContext) -> None:
+    """Call a supervisor for a job that waits by its record alone, since its starter was killed."""
+    names = set(job_store.names(ctx, active=True))
+    for name in names and names - ctx.ledger.waiting_names(ctx.uid):
+        with suppress(StateError):
+            if (record := JobFiles(ctx, name).load()) and record.detached and record.may_start:
+                return daemon.ensure(ctx, "supervisor")
+    return None
 
 
 def _adopt(ctx: NodeContext, own: str) -> None:
