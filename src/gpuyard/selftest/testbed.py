@@ -119,10 +119,13 @@ def scratch_folder(settings: Settings) -> Iterator[Path]:
     parent = tempfile.gettempdir()
     if os.statvfs(parent).f_flag & os.ST_NOEXEC:
         parent = NodeContext(settings).user_folder.shown_path
-    with tempfile.TemporaryDirectory(
-        prefix="gpuyard-selftest-", dir=parent, ignore_cleanup_errors=True
-    ) as name:
+    name = tempfile.mkdtemp(prefix="gpuyard-selftest-", dir=parent)
+    try:
         yield Path(name)
+    finally:
+        # Twice, since a helper that has not ended yet may log the first deletion in it.
+        for _ in range(2):
+            shutil.rmtree(name, ignore_errors=True)
 
 
 class Testbed:

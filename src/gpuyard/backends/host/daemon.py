@@ -200,7 +200,8 @@ def log(ctx: NodeContext, what: str, error: BaseException) -> None:
     is_expected = isinstance(error, GpuyardError)
     line = printable(f"{what}: {error.cause if isinstance(error, GpuyardError) else repr(error)}")
     with _log_lock, suppress(OSError):
-        if line == _last_logged[0]:
+        # A new file would keep whoever deletes the state folder from finishing.
+        if line == _last_logged[0] or ctx.user_folder.is_deleted:
             return
         import logging.handlers
 
