@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 from tests.support.cli import UNTIL_FILE, Cli, eventually, is_running, parents_of
 
 # Runs the command line, with a line of Python before or after a function of its life cycle.
@@ -75,6 +77,18 @@ def test_a_supervisor_that_is_killed_as_it_starts_the_last_waiter_is_replaced(cl
     (cli.folder / "first.done").touch()
     eventually((cli.folder / "ran").exists)
     assert not fuse.exists()
+
+
+@pytest.mark.parametrize("words", ["run -d --name last --after sweep[1] true", "rerun again"])
+def test_a_job_hears_of_what_it_waits_for_though_whoever_queued_it_was_killed(cli, words):
+    cli.hold("first")
+    cli("run", "-d", "--name", "sweep", "--array", "0-1", "--after", "first", "true")
+    cli("run", "-d", "--name", "again", "--after", "sweep", "true")
+    cli("stop", "again")
+    (cli.in_state("sweep/dependants")[0]).unlink()  # Its first attempt's line would do too.
+    intercepted(cli, "lifecycle.enqueue", after="os.kill(client, 9)")(*words.split(), status=-9)
+    cli.finish("first")
+    cli("wait", "again" if "again" in words else "last")
 
 
 def test_rm_ended_clears_the_folder_of_a_submitter_that_was_killed_at_once(cli):

@@ -128,6 +128,19 @@ def _way_back(ctx: NodeContext, starts: Sequence[Record], own_name: str) -> list
     return []
 
 
+def enqueue(job: LockedJob) -> None:
+    """Put a job in the queue, once it is sure to hear of what it waits for.
+
+    In this order, since `reconcile` mends only a job that the ledger lacks.
+    """
+    if job.record.needs:
+        if not job.files.has_record():
+            job.files.save(job.record)
+        subscribe(job)
+    if not job.record.ended:
+        lifecycle.enqueue(job)
+
+
 def subscribe(job: LockedJob) -> None:
     """Have a stored job hear of each end that it waits for, and take in those that have come."""
     ctx, name = job.ctx, job.files.name
@@ -166,9 +179,7 @@ def queue_alone(ctx: NodeContext, name: str) -> None:
         array, position = arrays.Array.of_task(ctx, name)
         if array.may_begin(position) and (job := array.make_job(position)):
             try:
-                lifecycle.enqueue(job)
-                if job.record.needs:
-                    subscribe(job)
+                enqueue(job)
             finally:
                 job.let_go()
 

@@ -348,7 +348,7 @@ def postpone(job: LockedJob, cause: str) -> None:
 
 
 def reopen(job: LockedJob, needs: tuple[Need, ...]) -> None:
-    """Queue a job that has ended as a new attempt, detached and at the back of the queue.
+    """Store a job that has ended as a new attempt, detached, for the back of the queue.
 
     Of an array that has not ended, this only begins a new round for its pending tasks.
     """
@@ -365,8 +365,7 @@ def reopen(job: LockedJob, needs: tuple[Need, ...]) -> None:
     supervisor = job.ctx.helper_lifeline("supervisor")
     again = repeats.rerun(files.with_changes(record), supervisor, needs)
     job.record = _queued(job.ctx, again)
-    files.save(job.record)
-    return enqueue(job)
+    return files.save(job.record)
 
 
 def set_needs(job: LockedJob, needs: tuple[Need, ...]) -> None:

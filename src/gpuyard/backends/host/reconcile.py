@@ -107,11 +107,9 @@ def _settle(ctx: NodeContext, files: JobFiles, unwatched: list[JobFiles]) -> boo
                 if (stored := ledger.get(record.entry.id)) and not ledger.is_orphan(stored):
                     return False
             files.mark_queued()
-            lifecycle.enqueue(job := LockedJob(ctx, files, record))
-            if record.needs:  # Its submitter may have been killed before it had subscribed.
-                from gpuyard.backends.host import dependencies
+            from gpuyard.backends.host import dependencies
 
-                dependencies.subscribe(job)
+            dependencies.enqueue(LockedJob(ctx, files, record))
         else:
             files.discard_leftovers(unsure=True)
             lifecycle.finish(LockedJob(ctx, files, record), ENDED_WHILE_WAITING)

@@ -64,7 +64,9 @@ def rerun(ctx: NodeContext, name: str, *, only_failed: bool) -> int:
                 terms = replace(terms, earlier_failures=min(failures, terms.earlier_failures))
             record = replace(record, array=terms)
         lifecycle.reopen(job := LockedJob(ctx, files, record), needs)
-        if needs:
+        if record.ended:
+            dependencies.enqueue(job)
+        elif needs:
             dependencies.subscribe(job)
     daemon.ensure(ctx, "supervisor")
     return count
