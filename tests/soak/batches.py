@@ -6,15 +6,16 @@ Each attempt of a task is a job of its own in the journal, named NAME[TASK]#ATTE
 import shlex
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import gpuyard
 from tests.soak.journal import MOST_LINES_APART, note, script
 
-TASKS = 10
+TASKS, _BEATS = 10, 8
 KIND = "attempt"
 # Every third task fails its first attempt. Each saves its work when it is warned.
 _TASK = f"""
-set -- "$1[$GPUYARD_TASK_ID]#$GPUYARD_ATTEMPT" "x x x x x x x x" 0
+set -- "$1[$GPUYARD_TASK_ID]#$GPUYARD_ATTEMPT" "$2" 0
 [ $((GPUYARD_TASK_ID % 3)) = 0 -a "$GPUYARD_ATTEMPT" = 1 ] && set -- "$1" "$2" 3
 trap 'echo "warned $1" >> "$0"; exit 0' USR1
 {script(KIND, "trap 'exit 0' TERM")}
@@ -24,10 +25,13 @@ _HOOK = 'trap "" TERM; echo "hook $GPUYARD_NAME $GPUYARD_STATE" >> "$JOURNAL"'
 
 def sweep(yard, journal, name, card_bytes, submit):
     """Submit one batch and wait for it. `submit` takes a job's name and options of `Yard.run`."""
+    # On a slow machine, brief tasks end before an urgent job is there to preempt them.
+    text = Path(journal).read_text()
+    beats = _BEATS if "warned" in text else _BEATS * min(1 + text.count("batch "), 6)
     note(journal, "batch", name, KIND, 1, card_bytes, 0, 0)
     with suppress(gpuyard.GpuyardError):
         array = yard.run(
-            ["sh", "-c", _TASK, journal, name],
+            ["sh", "-c", _TASK, journal, name, "x " * beats],
             name=name,
             array=f"0-{TASKS - 1}",
             priority=1,
