@@ -23,6 +23,11 @@ trap 'echo "warned $1" >> "$0"; exit 0' USR1
 _HOOK = 'trap "" TERM; echo "hook $GPUYARD_NAME $GPUYARD_STATE" >> "$JOURNAL"'
 
 
+def _may_leave_room(status):
+    """Whether an urgent job might start without preempting. A message says why a task waits."""
+    return status.tasks.queued and not (status.tasks.running and status.message)
+
+
 def sweep(yard, journal, name, card_bytes, submit):
     """Submit one batch and wait for it. `submit` takes a job's name and options of `Yard.run`."""
     # On a slow machine, brief tasks end before an urgent job is there to preempt them.
@@ -42,7 +47,7 @@ def sweep(yard, journal, name, card_bytes, submit):
         )
         submit(f"{name}-after", after=name, priority=1)
         for at in range(3):
-            while not (counts := array.status().tasks).running and counts.queued:
+            while _may_leave_room(array.status()):
                 time.sleep(0.1)
             submit(f"{name}-urgent{at}", priority=2)
         array.wait()
