@@ -134,8 +134,7 @@ def enqueue(job: LockedJob) -> None:
     In this order, since `reconcile` mends only a job that the ledger lacks.
     """
     if job.record.needs:
-        if not job.files.has_record():
-            job.files.save(job.record)
+        lifecycle.store_if_new(job)
         subscribe(job)
     if not job.record.ended:
         lifecycle.enqueue(job)

@@ -423,10 +423,15 @@ def _requeue(job: LockedJob, again: repeats.Repeat) -> None:
     job.ctx.ledger.lifelines.wake(queued.entry.holder.lifeline)
 
 
-def enqueue(job: LockedJob, last_usage: Sequence[GrantUsage] = ()) -> None:
-    """Make the ledger agree with a record that says that the job is queued."""
+def store_if_new(job: LockedJob) -> None:
+    """Store the record of a task that has none yet."""
     if not job.files.has_record():
         job.files.save(job.record)
+
+
+def enqueue(job: LockedJob, last_usage: Sequence[GrantUsage] = ()) -> None:
+    """Make the ledger agree with a record that says that the job is queued."""
+    store_if_new(job)
     with job.ctx.ledger.transaction() as ledger:
         ledger.delete(job.record.entry.id)
         ledger.note_usage(job.record.entry.id, last_usage)
