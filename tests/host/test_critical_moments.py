@@ -3,9 +3,13 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
+from gpuyard.inputs.settings import load_settings
+from gpuyard.ledger.periods import read_period
+from gpuyard.node.context import NodeContext
 from tests.support.cli import UNTIL_FILE, Cli, eventually, is_running, parents_of
 
 # Runs the command line, with a line of Python before or after a function of its life cycle.
@@ -189,3 +193,15 @@ print(json.dumps(job.status().state))
 
 def test_a_program_whose_session_has_changed_still_gets_its_queued_job_started(cli):
     assert cli.python(_CHANGES_ITS_SESSION) == "succeeded"
+
+
+def test_once_a_wait_has_returned_the_ledger_has_the_end_too(cli, yard):
+    slow = intercepted(cli, "lifecycle.JobFiles.save_last", after="__import__('time').sleep(2)")
+    slow.hold("a", "--gpus", "8")
+    (cli.folder / "a.done").touch()
+    job = yard.job("a")
+    eventually(lambda: job.status().ended)
+    assert job.wait() == 0
+    ctx = NodeContext(load_settings(None, simulate="dgx-h100"))
+    period = read_period(ctx.folder, 0, time.time())
+    assert ([row.name for row in period.ended], period.running) == (["a"], [])

@@ -327,6 +327,16 @@ class Ledger:
         _remove(f"{self.lifelines.path}/{entry_id}")
         return transaction
 
+    def await_release(self, entry_id: str) -> None:
+        """Return once the ledger has caught up with a job whose record says that it has ended.
+
+        That record is written before the release is committed, or even begun if the job was brief.
+        """
+        with suppress(StateError):
+            if self.entry(entry_id):
+                with self.transaction():
+                    pass
+
     def give_up(self, entry_id: str) -> None:
         """Release a booking whose holder lives on, even if the ledger cannot be written."""
         if self.release(entry_id) is None:

@@ -86,6 +86,8 @@ class HostJobView:
         try:
             while True:
                 record = self.record() or self._last_record(last_record_fd)
+                if record.ended:
+                    self.ctx.ledger.await_release(self.id)
                 yield self._observation(record)
                 if (left_seconds := deadline - time.monotonic()) <= 0:
                     return
