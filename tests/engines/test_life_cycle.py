@@ -332,7 +332,7 @@ def test_a_waiter_takes_over_from_containers_that_ended_with_no_keeper(apply, cl
     waiter = cli.start("run", "--name", "next", "true")
     cli.until("next", "queued")
     container = container_id(cli)
-    waiter.send_signal(signal.SIGSTOP)
+    cli.suspend(waiter.pid)
     kill_keepers(cli)
     engine("kill", container)
     waiter.send_signal(signal.SIGCONT)

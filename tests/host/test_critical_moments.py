@@ -205,3 +205,13 @@ def test_once_a_wait_has_returned_the_ledger_has_the_end_too(cli, yard):
     ctx = NodeContext(load_settings(None, simulate="dgx-h100"))
     period = read_period(ctx.folder, 0, time.time())
     assert ([row.name for row in period.ended], period.running) == (["a"], [])
+
+
+def test_exec_works_as_soon_as_the_command_runs(cli):
+    wait = "__import__('subprocess').run(" + repr([*UNTIL_FILE, "go"]) + ")"
+    slow = intercepted(cli, "lifecycle.publish", before=wait)
+    run = slow.start("run", "--name", "a", "sh", "-c", f"echo up; {UNTIL_FILE[2]}", "go")
+    assert run.stdout.readline() == "up\n"
+    cli("exec", "a", "touch", "go")
+    run.communicate()
+    assert run.returncode == 0

@@ -4,10 +4,8 @@ import os
 import resource
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import gpuyard
@@ -77,9 +75,7 @@ def test_a_suspended_supervisor_keeps_no_card_from_others(cli):
     cli.hold("all", "--gpus", "all")
     cli("run", "-d", "--name", "queued", "--gpus", "all", "--", "true")
     supervisor = sleeping_supervisor(cli)
-    with closing(sqlite3.connect(cli.in_state("ledger.db")[0], timeout=60)) as ledger:
-        ledger.execute("BEGIN IMMEDIATE")  # So that it is not suspended with the lock.
-        os.kill(supervisor, signal.SIGSTOP)
+    cli.suspend(supervisor)
     try:
         cli.finish("all")
         eventually(lambda: cli("run", "--no-wait", "true", status=None).returncode == 0)

@@ -4,10 +4,11 @@ import glob
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 GPUYARD = str(Path(sys.executable).with_name("gpuyard"))
@@ -148,6 +149,14 @@ class Cli:
                 ):
                     found.append(int(folder.name))
         return found
+
+    def suspend(self, pid):
+        """Stop one of gpuyard's processes at a moment when it has no lock on the ledger."""
+        (path,) = self.in_state("ledger.db")
+        with closing(sqlite3.connect(path, timeout=60)) as ledger:
+            ledger.execute("BEGIN EXCLUSIVE")
+            os.kill(pid, signal.SIGSTOP)
+            eventually(lambda: process_state(pid) == "T")
 
     def kill_keeper(self):
         """The one keeper of this test's detached jobs."""

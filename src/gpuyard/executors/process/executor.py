@@ -96,7 +96,8 @@ class ProcessExecutor(Executor):
         """Run it with the job's devices and, where they were kept, its environment and folder."""
         import subprocess
 
-        if (state := (job.observe() or Observation("stopped")).state) != "running":
+        state = (job.observe() or Observation("stopped")).state
+        if state not in ("starting", "running"):  # The command runs before its record says so.
             raise GpuyardError(f"{job.folder.name} is {state}, not running")
         if command.user:
             raise InvalidField("user", "the local backend cannot honour this", "Leave it out.")
