@@ -38,6 +38,7 @@ MARKS = (
     pytest.mark.timeout(300, func_only=True),
 )
 ROOT = Path(__file__).parents[2]
+API_PORT = 6443
 HOST_FILE, DRIVER_ROOT = "/var/lib/gpuyard/host.json", "/var/lib/gpuyard/root"
 VALUES = {
     "image": {"repository": "localhost/gpuyard", "tag": "lab", "pullPolicy": "Never"},
@@ -159,12 +160,12 @@ class Lab:
         transport = httpx2.HTTPTransport(uds=str(path))
         self.http = httpx2.Client(transport=transport, base_url="http://localhost", timeout=60)
 
-    def kubeconfig(self, path, namespace=None, user=None):
-        """For programs outside the lab, which reach the API server through a relay."""
+    def kubeconfig(self, path, namespace=None, user=None, port=None):
+        """By default for programs outside the lab, which reach the API server through a relay."""
         pki = self.folder / "kube/pki"
         admin = {"client-certificate": f"{pki}/admin.crt", "client-key": f"{pki}/admin.key"}
         cluster = {
-            "server": f"https://127.0.0.1:{self.relay.port}",
+            "server": f"https://127.0.0.1:{port or self.relay.port}",
             "certificate-authority": f"{pki}/ca.crt",
         }
         config = {
@@ -178,10 +179,14 @@ class Lab:
         path.write_text(json.dumps(config))
         return {"KUBECONFIG": str(path), "NO_PROXY": "*", "no_proxy": "*"}
 
+    @property
+    def network_path(self):
+        """Of the host that has the API server."""
+        return f"/proc/{(self.folder / 'kube/init.pid').read_text().split()[0]}/ns/net"
+
     @cached_property
     def relay(self):
-        pid = (self.folder / "kube/init.pid").read_text().split()[0]
-        return Relay(f"/proc/{pid}/ns/net", 6443)
+        return Relay(self.network_path, API_PORT)
 
     def close(self):
         for process in self._started:

@@ -25,11 +25,12 @@ _MIG_PROFILES = {
 }
 
 
-def build(folder, process_api=3):
+def build(folder, process_api=3, state_path=None):
     header = next(f.locate() for f in files("nvidia-nvml-dev") if f.name == "nvml.h")
     source = Path(__file__).with_name("nvml_standin.c")
     flags = ["-Wno-deprecated-declarations", f"-I{header.parent}"]
     flags += [f"-DPROCESS_API={process_api}", "-Wl,-soname,libnvidia-ml.so.1"]
+    flags += [f'-DSTATE_PATH="{state_path}"'] if state_path else []
     compile_library(folder / "libnvidia-ml.so.1", source, *flags)
     return folder
 

@@ -25,6 +25,10 @@ typedef unsigned long long u64;
 int standin_open_sessions, standin_open_samples, standin_bad_handles;
 static char text[1 << 20];
 
+#ifdef STATE_PATH /* For a process whose variables no test can set. */
+__attribute__((constructor)) static void name_state(void) { setenv("NVML_STANDIN", STATE_PATH, 1); }
+#endif
+
 /* A handle is (card + 1) * 256, plus slot + 1 for a MIG device. */
 static nvmlDevice_t handle_of(unsigned card, int slot) {
     nvmlDevice_t handle;

@@ -5,12 +5,13 @@ import shutil
 import subprocess
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.cli import Cli
 from tests.web.scene import USERS
 from tests.web.server import Server
 
+expect.set_options(timeout=30_000)
 _FLAGS = "--disable-gpu", "--disable-quic", "--disable-background-networking"
 _NAMESPACES = "--net", "--mount", "--uts"
 # The users get their names from a file that only these processes see.
@@ -31,12 +32,38 @@ class Island:
         inside.started = cli.started
         return Server(inside, *flags, **options)
 
+    @contextmanager
+    def visits(self, cli):
+        """Give a function that opens the page of a new server.
+
+        A script's error or a foreign request fails the test.
+        """
+        context, faults = self.browser.new_context(locale="en-GB", timezone_id="Asia/Kolkata"), []
+
+        def open_page(*flags, **options):
+            server, page = self.serve(cli, *flags, **options), context.new_page()
+            page.server = server
+            page.set_viewport_size({"width": 1360, "height": 900})
+            page.on("pageerror", faults.append)
+            page.on("request", lambda x: x.url.startswith(server.url) or faults.append(x.url))
+            page.goto(server.url)
+            page.wait_for_selector("#week, #problem .notice")
+            return page
+
+        yield open_page
+        context.close()
+        assert faults == []
+
 
 @contextmanager
-def open_island(folder):
+def open_island(folder, network_path=None):
+    """`network_path` is a lab host's network, to use in place of an empty one."""
     users = (f"{name}:x:{uid}:{uid}::/:/bin/false\n" for uid, name in USERS.items())
     (folder / "passwd").write_text("root:x:0:0::/root:/bin/sh\n" + "".join(users))
-    command = "unshare", *_NAMESPACES, "sh", "-c", _SET_UP, folder / "passwd"
+    start = "unshare", *_NAMESPACES
+    if network_path:
+        start = "nsenter", f"--net={network_path}", "unshare", *_NAMESPACES[1:]
+    command = *start, "sh", "-c", _SET_UP, folder / "passwd"
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes) as holder, sync_playwright() as playwright:
         assert holder.stdout.readline() == "up\n"
@@ -49,3 +76,15 @@ def open_island(folder):
         browser = playwright.chromium.launch(executable_path=launcher, args=list(_FLAGS))
         yield Island(enter, browser)
         browser.close()
+
+
+def card(page, label):
+    return page.locator("#now .card", has=page.get_by_role("heading", name=label, exact=True))
+
+
+def row(page, label):
+    return page.locator("#timeline").get_by_role("group", name=label, exact=True)
+
+
+def texts(locator):
+    return [" ".join(text.split()) for text in locator.all_inner_texts()]

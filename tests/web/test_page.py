@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from gpuyard.model.statuses import TaskCounts
+from tests.web.browser import card, row, texts
 from tests.web.clusters import Listed
 from tests.web.ledgers import HOUR
 from tests.web.scene import BOB, MARKED, USERS
 
-expect.set_options(timeout=30_000)
 MARKUP = '<img src=x onerror="window.hit=1"><script>window.hit=1</script>'
 STICKING_OUT = """[...document.querySelectorAll("body *")]
     .filter(x => x.getBoundingClientRect().right > innerWidth && !x.closest(".bar, thead"))
@@ -22,34 +22,8 @@ STICKING_OUT = """[...document.querySelectorAll("body *")]
 
 @pytest.fixture
 def visit(island, cli):
-    """Open the page of a new server. A script's error or a foreign request fails the test."""
-    context, faults = island.browser.new_context(locale="en-GB", timezone_id="Asia/Kolkata"), []
-
-    def open_page(*flags, **options):
-        server, page = island.serve(cli, *flags, **options), context.new_page()
-        page.server = server
-        page.set_viewport_size({"width": 1360, "height": 900})
-        page.on("pageerror", faults.append)
-        page.on("request", lambda sent: sent.url.startswith(server.url) or faults.append(sent.url))
-        page.goto(server.url)
-        page.wait_for_selector("#week, #problem .notice")
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
-
-
-def card(page, label):
-    return page.locator("#now .card", has=page.get_by_role("heading", name=label, exact=True))
-
-
-def row(page, label):
-    return page.locator("#timeline").get_by_role("group", name=label, exact=True)
-
-
-def texts(locator):
-    return [" ".join(text.split()) for text in locator.all_inner_texts()]
+    with island.visits(cli) as open_page:
+        yield open_page
 
 
 def test_a_busy_host_shows_its_cards_timeline_queue_and_week(busy, visit, cli):

@@ -213,8 +213,13 @@ class Look:
         """Yield each card and partition with its node, which may share its ids with another."""
         for node in self.nodes.values():
             own = self._by_node.get(node.name, ())
+            is_read = node.devices and not node.devices.simulated
             for view in device_views(Host(node.inventory), node.outside(), own):
-                yield node, replace(view, label=node.label(view.device))
+                memory = view.memory
+                # An agent names only the devices that have outside use.
+                if is_read and not view.device.unified_memory:
+                    memory = replace(memory, outside_bytes=memory.outside_bytes or 0)
+                yield node, replace(view, label=node.label(view.device), memory=memory)
 
     @cached_property
     def _id_counts(self) -> Counter[str]:
