@@ -7,12 +7,13 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from gpuyard.cluster.agent.usage import UsageReports
 from gpuyard.ledger import history
-from gpuyard.ledger.entries import Holder
+from gpuyard.ledger.entries import Holder, Measured
 from gpuyard.ledger.periods import read_period
 from gpuyard.model.units import GIB, MIB
 from gpuyard.model.usage import GrantUsage
@@ -64,9 +65,12 @@ def test_the_keeper_adds_the_peak_and_the_utilization(driver, visible):
     listed = nvml.processes((visible(cli.until("train", "running")["pid"]), 20270))
     driver([nvml.card(0, used_mib=20270, utilization=60, compute=listed)])
     eventually(lambda: any(x["peak_memory_bytes"] for x in cli.json("get", "train")["usage"]))
+    books = Books(simulate=None)
+    eventually(lambda: books.period().total().peak_memory_percent == 25)
+    assert 0 < books.period().total().utilization_percent <= 60
     cli.finish("train")
     (usage,) = cli.json("get", "train")["usage"]
-    (row,) = Books(simulate=None).period().ended
+    (row,) = books.period().ended
     assert row.peak_memory_bytes == usage["peak_memory_bytes"] >= 20270 * MIB
     assert 100 * row.busy.total / row.gpu_seconds == pytest.approx(
         usage["mean_utilization_percent"]
@@ -87,6 +91,24 @@ def test_the_agent_adds_a_pods_figures_after_its_release(books, monkeypatch, tmp
     total = books.period().total()
     # A tenth of the card is 40% of a quarter of it.
     assert (total.utilization_percent, total.peak_memory_percent) == (40, 25)
+
+
+def test_a_running_booking_has_its_use_so_far_and_keeps_it_if_nobody_sees_its_end(books):
+    measured = Measured(mean_utilization_percent=10, peak_memory_bytes=20 * GIB)
+    with books.ctx.ledger.transaction() as ledger:
+        ledger.put(job := books.entry(1, "a", [0], began_at=books.now - DAY, measured=measured))
+    (row,) = books.period().running
+    later = row.lasting_until(row.began_at + 2 * DAY)
+    assert (later.busy.total, later.filled.gpu_seconds) == pytest.approx((0.2 * DAY, 2 * DAY))
+    books.ctx.ledger.release(job.id)
+    total = books.period().total()
+    assert (total.used_gpu_hours, total.peak_memory_percent) == pytest.approx((2.4, 25), abs=0.2)
+
+
+def test_wild_readings_cannot_make_an_entry_unreadable():
+    figures = {"mean_utilization_percent": 4e9, "peak_memory_bytes": 1 << 64}
+    measured = Measured.of([GrantUsage(container="main", device_id="a", **figures)])
+    assert msgspec.json.decode(msgspec.json.encode(measured), type=Measured) == measured
 
 
 def test_a_resized_share_counts_each_size_for_its_time(books):

@@ -1,5 +1,6 @@
 """What the ledger stores. Every member can write it, so nothing here is run or signalled."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -7,12 +8,14 @@ from msgspec import Meta, Struct, field
 from gpuyard.ledger.turns import Turn
 from gpuyard.model.requests import Grant, Request
 from gpuyard.model.statuses import TaskCounts
+from gpuyard.model.usage import GrantUsage
 from gpuyard.system.procfs import ProcessId, user_name
 
 # Becomes a file name, so it is checked whenever it is read.
 Token = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,64}\Z")]
 EpochSeconds = Annotated[float, Meta(ge=0, le=1e11)]
-Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+_MOST_COUNT = 1 << 62
+Count = Annotated[int, Meta(ge=0, le=_MOST_COUNT)]
 
 
 class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,6 +45,23 @@ class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def processes(self) -> list[ProcessId]:
         return [process for process in (self.steward, self.main, *self.parents) if process]
+
+
+class Measured(Struct, frozen=True, omit_defaults=True):
+    """What a booking has used of all its devices together. None means that it is not known."""
+
+    mean_utilization_percent: Annotated[float, Meta(ge=0, le=100)] | None = None
+    peak_memory_bytes: Count | None = None
+
+    @classmethod
+    def of(cls, usage: Sequence[GrantUsage]) -> "Measured":
+        means = [x for each in usage if (x := each.mean_utilization_percent) is not None]
+        peaks = [x for each in usage if (x := each.peak_memory_bytes) is not None]
+        # A driver's reading or a job's counter may be wild, and one bad entry stops the ledger.
+        return cls(
+            max(min(sum(means) / len(means), 100), 0) if means else None,
+            max(min(sum(peaks), _MOST_COUNT), 0) if peaks else None,
+        )
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -90,6 +110,8 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Of an array and of its tasks: how many of those may be booked at once.
     max_parallel: Count | None = None
     idle_since: EpochSeconds | None = None
+    # Its use until a few minutes ago, for the history.
+    measured: Measured | None = None
     turn: Turn = Turn()
 
     @property

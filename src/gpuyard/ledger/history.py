@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpuyard.ledger.entries import Entry, EpochSeconds
+from gpuyard.ledger.entries import Entry, EpochSeconds, Measured
 from gpuyard.ledger.hours import DAY_SECONDS
 from gpuyard.model.names import split_task
 from gpuyard.model.requests import at_peak
@@ -36,6 +36,9 @@ class Mean(Struct, frozen=True, array_like=True):
 
     total: _Amount = 0
     gpu_seconds: _Amount = 0
+
+    def times(self, factor: float) -> "Mean":
+        return Mean(self.total * factor, self.gpu_seconds * factor)
 
 
 class Ended(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -84,22 +87,28 @@ class Ended(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Return the row of a booking that has gone on since."""
         seconds = max(ended_at - self.began_at, self.run_seconds)
         gpus = self.gpu_seconds / self.run_seconds if self.run_seconds else self.devices
+        growth = seconds / self.run_seconds if self.run_seconds else 1
         return replace(
-            self, ended_at=self.began_at + seconds, run_seconds=seconds, gpu_seconds=gpus * seconds
+            self,
+            ended_at=self.began_at + seconds,
+            run_seconds=seconds,
+            gpu_seconds=gpus * seconds,
+            busy=self.busy.times(growth),
+            filled=self.filled.times(growth),
         )
 
-    def with_usage(self, usage: Sequence[GrantUsage]) -> "Ended":
+    def with_use(self, measured: Measured) -> "Ended":
         changed, gpu_seconds = self, max(self.gpu_seconds, 0)
-        if known := [x for each in usage if (x := each.mean_utilization_percent) is not None]:
-            fraction = sum(known) / len(known) / 100
+        if measured.mean_utilization_percent is not None:
+            fraction = measured.mean_utilization_percent / 100
             if self.is_share and gpu_seconds:  # Its figure is of the whole device.
                 fraction *= self.devices * self.run_seconds / gpu_seconds
-            changed = replace(changed, busy=Mean(min(fraction, 1) * gpu_seconds, gpu_seconds))
-        if peaks := [x for each in usage if (x := each.peak_memory_bytes) is not None]:
-            changed = replace(changed, peak_memory_bytes=sum(peaks))
+            changed = replace(changed, busy=Mean(min(fraction, 1), 1).times(gpu_seconds))
+        if measured.peak_memory_bytes is not None:
+            changed = replace(changed, peak_memory_bytes=measured.peak_memory_bytes)
             if self.booked_memory_bytes:
-                fraction = min(sum(peaks) / self.booked_memory_bytes, 1)
-                changed = replace(changed, filled=Mean(fraction * gpu_seconds, gpu_seconds))
+                fraction = measured.peak_memory_bytes / self.booked_memory_bytes
+                changed = replace(changed, filled=Mean(min(fraction, 1), 1).times(gpu_seconds))
         return changed
 
 
@@ -107,7 +116,7 @@ def ended(booking: Entry, ended_at: float) -> Ended:
     """Return the row that a booking has if it ends then."""
     grants, began_at = booking.grants or (), min(booking.granted_at or ended_at, ended_at)
     wait_seconds = round(max(began_at - max(booking.arrived_at, booking.eligible_at), 0), 3)
-    return Ended(
+    row = Ended(
         uid=booking.owner_uid,
         owner=booking.owner[:_LONGEST_NAME],
         name=booking.name[:_LONGEST_NAME],
@@ -125,6 +134,7 @@ def ended(booking: Entry, ended_at: float) -> Ended:
         priority=booking.priority,
         preemptible=booking.preemptible,
     )
+    return row.with_use(booking.measured) if booking.measured else row
 
 
 def decoded(stored: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, Ended]]:
@@ -169,7 +179,7 @@ class History:
     def add_resize(self, old: Entry, gpus: float, at: float) -> None:
         """Settle the time so far, since the booking's end will count its new size throughout."""
         if old.gpus != gpus:
-            row = ended(replace(old, grants=(), weight=old.gpus - gpus), at)
+            row = ended(replace(old, grants=(), weight=old.gpus - gpus, measured=None), at)
             row = replace(row, count=0, run_seconds=0, wait_seconds=0, longest_wait_seconds=0)
             self._append(None, row)
 
@@ -181,7 +191,7 @@ class History:
         )
         with self._never_in_the_way():
             for number, row in decoded(self._connection.execute(query, (entry_id,)).fetchall()):
-                self._put(number, entry_id, row.with_usage(usage))
+                self._put(number, entry_id, row.with_use(Measured.of(usage)))
 
     @contextmanager
     def _never_in_the_way(self) -> Iterator[None]:

@@ -1,16 +1,28 @@
 """What a workload has used of each grant over its life, from the driver and from the limiter."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuyard.ledger.entries import Entry
+from gpuyard.ledger.entries import Entry, Measured
 from gpuyard.model.devices import Device, Inventory
+from gpuyard.model.errors import StateError
 from gpuyard.model.requests import Grant
 from gpuyard.model.usage import GrantUsage
 from gpuyard.node import readings
 from gpuyard.node.context import NodeContext
 from gpuyard.node.owners import Owners
+
+# At the usual pace of looks, after a minute and then every five.
+_FIRST_NOTED_LOOK, _LOOKS_BETWEEN_NOTES = 12, 60
+
+
+def note_in_ledger(usage: Sequence[GrantUsage], ctx: NodeContext, entry: Entry, look: int) -> None:
+    """Give the ledger the figures at some looks, so that reports have a job that runs for weeks."""
+    if usage and look % _LOOKS_BETWEEN_NOTES == _FIRST_NOTED_LOOK:
+        with suppress(StateError):
+            ctx.ledger.amend(entry.id, lambda stored: replace(stored, measured=Measured.of(usage)))
 
 
 def with_sample(

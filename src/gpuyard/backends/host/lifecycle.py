@@ -393,6 +393,7 @@ def _queued(ctx: NodeContext, again: repeats.Repeat) -> Record:
         weight=None,
         unseen_bytes={},
         idle_since=None,
+        measured=None,
         turn=again.turn,
         retries_at=time.time() + again.pause_seconds if again.pause_seconds else 0,
     )

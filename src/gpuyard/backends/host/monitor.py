@@ -1,5 +1,6 @@
 """A keeper's regular look at the driver: where its workload computes, and how much it uses."""
 
+import itertools
 import math
 import threading
 import time
@@ -59,7 +60,7 @@ class Monitor:
         # The RAM that the last two looks found, as far as it was over the job's `memory`.
         self._excess_bytes = 0, 0
         self._usage = self._saved_usage = record.usage
-        self._save_usage_at = 0.0
+        self._save_usage_at, self._looks = 0.0, itertools.count(1)
         self._was_astray: set[str] = set()
         # What its owner should know of a device that was booked to it unasked.
         self.notice = record.notice
@@ -112,6 +113,7 @@ class Monitor:
                 self._overuse_check.check(entry, inventory)
             before = self._usage
             self._usage = usage_history.with_sample(before, self._job.ctx, entry, inventory)
+            usage_history.note_in_ledger(self._usage, self._job.ctx, entry, next(self._looks))
             self._idleness = self._idleness or Idleness(self._job.ctx)
             self._idleness.clock.note(entry, before, self._usage)
             self._idleness.enforce(entry, view, inventory)

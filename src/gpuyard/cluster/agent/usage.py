@@ -32,6 +32,7 @@ class _Booking(Struct):
     entry: Entry
     clock: IdleClock
     usage: tuple[GrantUsage, ...] = ()
+    looks: int = 0
     has_ended: bool = False
 
 
@@ -65,6 +66,8 @@ class UsageReports:
                 if not (booking.has_ended or running_uids.isdisjoint(booking.entry.pod_uids)):
                     before, entry = booking.usage, booking.entry
                     booking.usage = usage_history.with_sample(before, self._ctx, entry, inventory)
+                    booking.looks += 1
+                    usage_history.note_in_ledger(booking.usage, self._ctx, entry, booking.looks)
                     with suppress(StateError):
                         booking.clock.note(entry, before, booking.usage)
 

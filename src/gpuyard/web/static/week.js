@@ -15,7 +15,7 @@ export function weekSection(data, view) {
   const most = Math.max(...week.users.map((each) => each.booked_gpu_hours));
   const rows = week.users.filter((each) => isShown(each.user, view)).map((each) => [userTag(each.user), comparison(each, most), ...figures(each)]);
   rows.push([h("b", null, "Everyone"), "", ...figures(week.total)]);
-  const key = legend([["hours-used", "Used: computing"], ["hours-unused", "Booked, not computing"], ["hours-unknown", "Not measured, or still running"]]);
+  const key = legend([["hours-used", "Used: computing"], ["hours-unused", "Booked, not computing"], ["hours-unknown", "Not measured"]]);
   return section(
     "week",
     "Last 7 days",
