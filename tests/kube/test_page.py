@@ -25,7 +25,8 @@ def test_the_page_has_every_card_its_holder_and_why_a_pod_waits(cli, kube):
     assert held["node"] == "node2"
     assert (running["name"], running["owner"]) == ("holder", kube.namespace)
     assert waiter["name"] == "too-big"
-    assert "nodes are available" in waiter["message"]
+    assert waiter["message"].count("nodes are available") == 1
+    assert "deallocate" not in waiter["message"]
     assert "secret" not in str(seen)
 
 

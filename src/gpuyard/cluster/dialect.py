@@ -48,6 +48,11 @@ class Wish(Struct, frozen=True, kw_only=True):
         is_wanted = not wanted or any(part in name for part in wanted)
         return is_wanted and not any(part in name for part in unwanted)
 
+    def among(self, kinds: Iterable[tuple[str, str]]) -> tuple[Request, ...]:
+        """Return its requests, held to the allowed models among pairs of vendor and model."""
+        models = tuple(sorted({model for vendor, model in kinds if self.allows(vendor, model)}))
+        return tuple(replace(each, models=models or ("",)) for each in self.requests)
+
 
 class Amounts(Struct, frozen=True, kw_only=True):
     """One container's limits for one vendor. None where it gives none."""

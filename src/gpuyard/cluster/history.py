@@ -8,6 +8,7 @@ import gzip
 import time
 import zlib
 from collections.abc import Iterator, Mapping
+from http import HTTPStatus
 
 import msgspec
 from msgspec import field
@@ -35,7 +36,6 @@ RENEW_SECONDS, _LATE_SECONDS = 3600, 900
 _BINDINGS = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings"
 _OF_THE_AGENT = "app.kubernetes.io/name=gpuyard,app.kubernetes.io/component=agent"
 _USUAL_NAMESPACE = "kube-system"
-_FORBIDDEN = 403
 
 
 class NodeHistory(annotations.Versioned, frozen=True, kw_only=True):
@@ -96,10 +96,12 @@ class ClusterHistory:
             try:
                 api.list_into(path, {"labelSelector": HISTORY}, _ConfigMap, history._add)
             except ClusterError as error:
-                if error.status != _FORBIDDEN:
+                if error.status != HTTPStatus.FORBIDDEN:
                     raise
                 cause = f"the history is in ConfigMaps of {namespace}, which you may not list"
-                raise ClusterError(cause, "Ask for that right.", status=_FORBIDDEN) from None
+                raise ClusterError(
+                    cause, "Ask for that right.", status=HTTPStatus.FORBIDDEN
+                ) from None
         history._drop_repeats()
         return history
 
@@ -109,7 +111,7 @@ class ClusterHistory:
         try:
             api.list_into(_BINDINGS, {"labelSelector": _OF_THE_AGENT}, _Binding, found.append)
         except ClusterError as error:
-            if error.status != _FORBIDDEN:
+            if error.status != HTTPStatus.FORBIDDEN:
                 raise
             self.problems.append(f"no agent runs, so only {_USUAL_NAMESPACE} is looked in")
             return {_USUAL_NAMESPACE}

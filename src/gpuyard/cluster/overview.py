@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
+from http import HTTPStatus
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from gpuyard.cluster.history import ClusterHistory
 
 T = TypeVar("T", bound=Object)
-_FORBIDDEN = 403
 # The fields of a status that only a look at the whole cluster can give.
 _OF_A_LOOK = "queue_position", "idle_since", "starts_at", "start_is_firm", "ends_at", "end_is_firm"
 
@@ -55,7 +55,8 @@ class Cluster:
         return nodes
 
     def nodes(self) -> dict[str, NodeCards]:
-        return Look(Config(vendors=self._vendors), self._list_nodes(), (), ()).nodes
+        rows = Config(vendors=self._vendors).rows
+        return {node.metadata.name: NodeCards(node, rows) for node in self._list_nodes()}
 
     def history(self, nodes: Mapping[str, NodeCards], since: float) -> "ClusterHistory":
         from gpuyard.cluster.history import ClusterHistory
@@ -67,7 +68,7 @@ class Cluster:
         try:
             nodes = self._list_nodes()
         except ClusterError as error:
-            if needs_nodes or error.status != _FORBIDDEN:
+            if needs_nodes or error.status != HTTPStatus.FORBIDDEN:
                 raise
         pods, are_all = _everywhere(self._pods, "Pod", OwnPod, {"fieldSelector": LIVE})
         jobs, _ = _everywhere(self._pods, "Job", OwnJob, {"labelSelector": WORKLOAD})
@@ -85,7 +86,7 @@ def _everywhere(
             pods.api.list_into(path, query, shape, found.append)
             return found, path != own
         except ClusterError as error:
-            if error.status != _FORBIDDEN:
+            if error.status != HTTPStatus.FORBIDDEN:
                 raise
     return [], False
 

@@ -1,6 +1,7 @@
 """`kube uninstall`, which Helm runs first: ending the parts while they may still clear up."""
 
 import time
+from http import HTTPStatus
 
 from gpuyard.backends.kubernetes.annotations import DEVICES
 from gpuyard.clients.kube.api import MERGE_PATCH, Api
@@ -12,7 +13,6 @@ from gpuyard.cluster.scheduler.quotas import USED
 from gpuyard.cluster.service import log
 from gpuyard.model.errors import ClusterError
 
-_NOT_FOUND = 404
 # The agent of a node that is down never ends.
 _PATIENCE_SECONDS, _LOOK_SECONDS = 60, 0.5
 
@@ -62,7 +62,7 @@ def _found(api: Api, method: str, path: str, body: object = None) -> bool:
     try:
         api.call(method, path, body)
     except ClusterError as error:
-        if error.status != _NOT_FOUND:
+        if error.status != HTTPStatus.NOT_FOUND:
             raise
         return False
     return True

@@ -3,6 +3,7 @@
 import math
 import time
 from functools import partial
+from http import HTTPStatus
 
 from msgspec.structs import replace
 
@@ -19,7 +20,6 @@ from gpuyard.web.present import present
 # times as long as its last reading took.
 _REST_FACTOR, _LONGEST_REST_SECONDS = 100, 120
 _WEEK_SECONDS = 7 * DAY_SECONDS
-_FORBIDDEN = 403
 _MOST_PROBLEMS = 3
 
 
@@ -63,7 +63,7 @@ class ClusterSource:
             self._problem = ""
         except ClusterError as error:
             # Any other cause can name the starter's own files or addresses.
-            is_plain = error.status == _FORBIDDEN
+            is_plain = error.status == HTTPStatus.FORBIDDEN
             self._problem = error.cause if is_plain else "the latest history cannot be read"
         rest_seconds = (time.monotonic() - began_at) * _REST_FACTOR
         self._stale_at = time.monotonic() + min(rest_seconds, _LONGEST_REST_SECONDS)

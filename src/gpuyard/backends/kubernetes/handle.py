@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -19,7 +20,6 @@ from gpuyard.model.names import qualify
 from gpuyard.model.secrets import masked
 from gpuyard.model.statuses import Observation, Status
 
-_NOT_FOUND = 404
 # While a log is awaited, an empty chunk comes this often, at which its reader can give up.
 _IDLE_SECONDS = 5
 _STARTING_SECONDS = 30
@@ -150,7 +150,7 @@ class PodHandle(WorkloadHandle):
                     yield from reader.read(follow=not is_last and bool(seen.state.running))
                     read_restarts = seen.restart_count
             except ClusterError as error:
-                if follow and error.status == _NOT_FOUND:
+                if follow and error.status == HTTPStatus.NOT_FOUND:
                     return
                 if is_last or error.status in (401, 403):
                     raise

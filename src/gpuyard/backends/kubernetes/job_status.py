@@ -7,8 +7,8 @@ from functools import cached_property
 from msgspec import field
 from msgspec.structs import replace
 
-from gpuyard.backends.kubernetes import annotations, claims
-from gpuyard.backends.kubernetes.naming import OWN_PREFIX, QUEUE_LABEL, STOPPED, WORKLOAD, Note
+from gpuyard.backends.kubernetes import claims
+from gpuyard.backends.kubernetes.naming import OWN_PREFIX, QUEUE_LABEL, STOPPED, Note
 from gpuyard.backends.kubernetes.status import OwnPod, status_of
 from gpuyard.backends.kubernetes.tasks import FAILURES, TaskMap, attempt_of, count_of, index_of
 from gpuyard.clients.kube.objects import Object, Pod, Wire
@@ -50,7 +50,7 @@ class OwnJob(Object, kw_only=True, dict=True, gc=True):
     status: _JobStatus = field(default_factory=_JobStatus)
 
     def note(self) -> Note:
-        return annotations.decode(WORKLOAD, self.metadata.annotations.get(WORKLOAD, ""), Note)
+        return Note.on(self)
 
     @property
     def title(self) -> str:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http import HTTPStatus
 
 from msgspec.structs import replace
 
@@ -18,7 +19,6 @@ from gpuyard.model.errors import ClusterError, GpuyardError, InvalidField
 from gpuyard.model.statuses import Status
 
 LOOK_SECONDS = 0.5
-_NOT_FOUND = 404
 _AT_ONCE = 16
 # By this label a Job's controller knows its pods.
 _CONTROLLER = "batch.kubernetes.io/controller-uid"
@@ -81,7 +81,7 @@ class Jobs:
         try:
             self._api.call("PATCH", path, change, content_type=MERGE_PATCH)
         except ClusterError as error:
-            if error.status != _NOT_FOUND:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
 
     def stop(self, job: OwnJob) -> None:

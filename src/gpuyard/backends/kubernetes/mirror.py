@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -21,7 +22,6 @@ from gpuyard.model.workloads import Workload
 from gpuyard.node.context import NodeContext
 from gpuyard.system.sysfs import list_names, read_text
 
-_FORBIDDEN, _NOT_FOUND = 403, 404
 _CLAIM = "persistentVolumeClaim"
 _NAMESPACED = (_CLAIM, "configMap", "secret")
 _SHAREABLE = ("hostPath", "nfs", "image", *_NAMESPACED)
@@ -48,13 +48,15 @@ def find(api: Api, given: str | None, usual_namespace: str) -> tuple[Json, Json]
     uid = next(iter(re.findall(r"/([0-9a-f-]{32,36})/(?:etc-hosts|containers/)", roots)), None)
     namespace, _, name = (given or os.uname().nodename).rpartition("/")
     namespace = namespace or read_text(f"{TOKEN_FOLDER}/namespace") or usual_namespace
-    pod = _read(api, "Pod", namespace, name, _NOT_FOUND)
+    pod = _read(api, "Pod", namespace, name, HTTPStatus.NOT_FOUND)
     if not given and uid and not (pod and pod["metadata"]["uid"] == uid):
         # On the host's network, or with a host name of its own.
         listed: list[Object] = []
         api.list_into(collection("Pod", namespace), {}, Object, listed.append)
         names = (each.metadata.name for each in listed if each.metadata.uid == uid)
-        pod = next((_read(api, "Pod", namespace, each, _NOT_FOUND) for each in names), None)
+        pod = next(
+            (_read(api, "Pod", namespace, each, HTTPStatus.NOT_FOUND) for each in names), None
+        )
     if pod is None:
         raise NotFound(
             f"mirror is on, but gpuyard's own pod, {name}, is not in the namespace {namespace}",
@@ -161,7 +163,9 @@ class PodMirror:
         """
         if claim not in self._claim_modes:
             kind = "PersistentVolumeClaim"
-            found = _read(self.api, kind, self._namespace, claim, _FORBIDDEN, _NOT_FOUND)
+            found = _read(
+                self.api, kind, self._namespace, claim, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND
+            )
             self._claim_modes[claim] = found["spec"]["accessModes"] if found else ["ReadWriteOnce"]
         return self._claim_modes[claim]
 

@@ -4,8 +4,8 @@ import re
 from typing import Any
 from zlib import crc32
 
-from gpuyard.backends.kubernetes.annotations import Versioned
-from gpuyard.clients.kube.objects import segment
+from gpuyard.backends.kubernetes.annotations import Versioned, decode
+from gpuyard.clients.kube.objects import Object, segment
 from gpuyard.model.parts import Port
 from gpuyard.model.requests import Role
 
@@ -39,6 +39,11 @@ class Note(Versioned, frozen=True, kw_only=True):
     # Both with secrets masked.
     command: tuple[str, ...] = ()
     described: Any = None
+
+    @classmethod
+    def on(cls, found: Object) -> "Note":
+        """Read the note of a pod or a Job. It raises `InvalidField` if there is none."""
+        return decode(WORKLOAD, found.metadata.annotations.get(WORKLOAD, ""), cls)
 
 
 def dns_label(name: str) -> str:

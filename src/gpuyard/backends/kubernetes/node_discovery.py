@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from http import HTTPStatus
 
 from gpuyard.backends.kubernetes import annotations
 from gpuyard.backends.kubernetes.annotations import DEVICES, NodeDevices
@@ -11,8 +12,6 @@ from gpuyard.backends.kubernetes.naming import DRA_API, HOSTNAME_LABEL, STAND_IN
 from gpuyard.clients.kube.api import Api
 from gpuyard.clients.kube.objects import Node, Object, quantity, segment
 from gpuyard.model.errors import ClusterError, InvalidField, quote
-
-_FORBIDDEN, _NOT_FOUND = 403, 404
 
 
 def allocatable(node: Node, resource: str) -> int:
@@ -38,7 +37,7 @@ class NodeDiscovery:
         try:
             yield
         except ClusterError as error:
-            if error.status == _FORBIDDEN:
+            if error.status == HTTPStatus.FORBIDDEN:
                 error.remedy = "Say how to ask for GPUs with --cluster-devices, and none is read."
             if error.status not in statuses:
                 raise
@@ -48,10 +47,10 @@ class NodeDiscovery:
         try:
             return self._api.get(f"/api/v1/nodes/{segment(self.pinned or '')}", Node)
         except ClusterError as error:
-            if error.status == _NOT_FOUND:
+            if error.status == HTTPStatus.NOT_FOUND:
                 problem = f"the cluster has no node {quote(self.pinned)}"
                 raise InvalidField("node", problem, "See: kubectl get nodes") from None
-            if error.status != _FORBIDDEN:
+            if error.status != HTTPStatus.FORBIDDEN:
                 raise
         return None
 
@@ -67,20 +66,20 @@ class NodeDiscovery:
             return [self._pinned_node]
         found: list[Node] = []
         query = {"labelSelector": ",".join(map("=".join, self._selector.items()))}
-        with self._unless(*() if self.is_needed else (_FORBIDDEN,)):
+        with self._unless(*() if self.is_needed else (HTTPStatus.FORBIDDEN,)):
             self._api.list_into("/api/v1/nodes", query, Node, found.append)
         return found
 
     @cached_property
     def slices(self) -> list[Slice]:
         found: list[Slice] = []
-        with self._unless(_FORBIDDEN, _NOT_FOUND):
+        with self._unless(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             self._api.list_into(f"/apis/{DRA_API}/resourceslices", {}, Slice, found.append)
         names = {node.metadata.name for node in self.nodes}
         return [each for each in found if not names or each.spec.node_name in names]
 
     def has_runtime_class(self, name: str | None) -> bool:
-        with self._unless(_FORBIDDEN, _NOT_FOUND):
+        with self._unless(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             path = f"/apis/node.k8s.io/v1/runtimeclasses/{name}"
             return bool(name) and STAND_IN not in self._api.get(path, Object).metadata.labels
         return False

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,7 +22,6 @@ from gpuyard.model.statuses import Status
 T = TypeVar("T", bound=Object)
 # A field selector of the pods that have not ended.
 LIVE = "status.phase!=Succeeded,status.phase!=Failed"
-_UNAUTHORIZED, _FORBIDDEN, _NOT_FOUND, _CONFLICT, _GONE = 401, 403, 404, 409, 410
 _RETRY_SECONDS = 1
 _log = logging.getLogger(__name__)
 # Beyond the grace period, before a node is taken not to answer.
@@ -45,7 +45,7 @@ class Pods:
         try:
             return self.api.get(self.path(kind, name), shape)
         except ClusterError as error:
-            if error.status != _NOT_FOUND:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
         return None
 
@@ -64,7 +64,7 @@ class Pods:
         try:
             return bool(self.listed("Job", Object, f"{WORKLOAD}={name}" if name else WORKLOAD))
         except ClusterError as error:
-            if error.status != _FORBIDDEN:
+            if error.status != HTTPStatus.FORBIDDEN:
                 raise
         return False
 
@@ -127,12 +127,14 @@ class Pods:
                     if time.monotonic() > deadline:
                         return
             except ClusterError as error:
-                if error.status in (_UNAUTHORIZED, _FORBIDDEN):
+                if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                     raise
-                if version and error.status != _GONE:
+                if version and error.status != HTTPStatus.GONE:
                     _log.warning("gpuyard: %s; trying again", error.cause)
                 version = ""
-                time.sleep(0 if error.status == _GONE else min(_RETRY_SECONDS, left_seconds))
+                time.sleep(
+                    0 if error.status == HTTPStatus.GONE else min(_RETRY_SECONDS, left_seconds)
+                )
 
     def check(self, manifests: Sequence[Json], *, replacing: bool) -> None:
         """Raise what the server would refuse, before anything runs or is stopped."""
@@ -142,10 +144,11 @@ class Pods:
                     "POST", self.path(manifest["kind"]), manifest, query={"dryRun": "All"}
                 )
             except ClusterError as error:
-                if error.status == _CONFLICT and manifest["kind"] != "Pod":
+                if error.status == HTTPStatus.CONFLICT and manifest["kind"] != "Pod":
                     self._check_is_ours(manifest)
                 elif not (
-                    replacing and (error.status == _CONFLICT or "exceeded quota" in error.cause)
+                    replacing
+                    and (error.status == HTTPStatus.CONFLICT or "exceeded quota" in error.cause)
                 ):
                     raise
 
@@ -197,7 +200,7 @@ class Pods:
                     self.api.call("POST", self.path(kind), body)
                     break
                 except ClusterError as error:
-                    if error.status != _CONFLICT or time.monotonic() > deadline:
+                    if error.status != HTTPStatus.CONFLICT or time.monotonic() > deadline:
                         raise
                 found = self.get(kind, name, Object)
                 if found and owner.metadata.uid in found.metadata.owner_uids:
@@ -217,7 +220,7 @@ class Pods:
             body = {"preconditions": {"uid": found.metadata.uid}, **options}
             self.api.call("DELETE", self.path(kind, found.metadata.name), body)
         except ClusterError as error:
-            if error.status not in (_NOT_FOUND, _CONFLICT):
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
 
     def stop(self, pod: OwnPod, why: str) -> None:

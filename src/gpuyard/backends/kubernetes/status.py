@@ -14,7 +14,6 @@ from gpuyard.backends.kubernetes.naming import (
     OWN_PREFIX,
     QUEUE_LABEL,
     STOPPED,
-    WORKLOAD,
     Note,
     dra_device_id,
     dra_device_name,
@@ -39,6 +38,8 @@ from gpuyard.model.workloads import KUBERNETES
 
 _NO_IMAGE = ("ErrImageNeverPull", "InvalidImageName")
 _REFUSED = "(?i)not found|unknown|denied|unauthorized|forbidden"
+# What kube-scheduler adds to nearly every refusal: that two ways to make room have not worked.
+_NO_NEWS = r" no new claims to deallocate,?| preemption: 0/\d+ nodes are available:.*"
 _SETTLING_SECONDS = 60
 # Fewer than on a host, since the kubelet pauses 10 s before the third try and 20 s before the next.
 _CRASH_LOOP_FAILURES = 3
@@ -99,7 +100,7 @@ class OwnPod(Pod, kw_only=True):
     status: _FullStatus = field(default_factory=_FullStatus)
 
     def note(self) -> Note:
-        return annotations.decode(WORKLOAD, self.metadata.annotations.get(WORKLOAD, ""), Note)
+        return Note.on(self)
 
     def observed(self, name: str) -> Observed:
         every = (*self.status.init_container_statuses, *self.status.container_statuses)
@@ -215,7 +216,7 @@ def _live(pod: OwnPod, containers: tuple[ContainerStatus, ...]) -> Observation:
         if pod.spec.scheduling_gates:
             gates = ", ".join(gate.name for gate in pod.spec.scheduling_gates)
             return Observation("queued", f"held by {gates}" + f", in queue {queue}" * bool(queue))
-        return Observation("queued", scheduled.message)
+        return Observation("queued", re.sub(_NO_NEWS, "", scheduled.message))
     for each in containers:
         if each.state == "restarting" and (each.exit_code or each.restarts):
             message = f"crash loop: {_describe_exit(each)}; restarts: {each.restarts}"

@@ -8,8 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuyard.access.shares import NO_LIMITER
-from gpuyard.backends.kubernetes import annotations
-from gpuyard.backends.kubernetes.naming import WORKLOAD, Note
+from gpuyard.backends.kubernetes.naming import Note
 from gpuyard.clients.kube.objects import Metadata, Pod
 from gpuyard.cluster import aliases, dialect
 from gpuyard.cluster.agent.cards import Cards
@@ -47,8 +46,8 @@ def priority_of(pod: Pod) -> int:
 
 
 def _owner_of(pod: Pod) -> str:
-    with suppress(InvalidField, KeyError):
-        return annotations.decode(WORKLOAD, pod.metadata.annotations[WORKLOAD], Note).owner
+    with suppress(InvalidField):
+        return Note.on(pod).owner
     return ""
 
 

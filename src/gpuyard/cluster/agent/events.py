@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from http import HTTPStatus
 
 from msgspec import Struct
 
@@ -14,7 +15,6 @@ from gpuyard.model.errors import ClusterError
 
 _MOST_WAITING_EVENTS = 256
 _EVICT_AGAIN_SECONDS = 10
-_NOT_FOUND = 404
 
 
 class _Trouble(Struct):
@@ -98,7 +98,7 @@ class Events:
         except ClusterError as error:
             if error.status is None or isinstance(error, PassingFailure):
                 raise
-            if error.status != _NOT_FOUND:
+            if error.status != HTTPStatus.NOT_FOUND:
                 log.warning("cannot write %s on pod %s: %s", key, pod.title, error.cause)
 
     def _evict(self, trouble: _Trouble) -> None:

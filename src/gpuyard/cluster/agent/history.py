@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from http import HTTPStatus
 
 import msgspec
 from msgspec.structs import replace
@@ -23,7 +24,6 @@ MOST_ROWS = 2000
 # etcd keeps every version for minutes, so the pause after a write grows with its size.
 _BYTES_PER_SECOND, _LEAST_PAUSE_SECONDS = 500, 2
 _RETRY_SECONDS = 30
-_NOT_FOUND = 404
 
 
 class HistoryWriter:
@@ -79,7 +79,7 @@ class HistoryWriter:
         try:
             self._api.call("PUT", f"{self._path}/{segment(name)}", body)
         except ClusterError as error:
-            if error.status != _NOT_FOUND:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
             self._api.call("POST", self._path, body)
         return len(msgspec.json.encode(body))

@@ -35,7 +35,7 @@ class Play:
 
     def __init__(self, nodes: Mapping[str, NodeCards], ends: Ends, now: float) -> None:
         self._rooms = {name: Room(x) for name, x in nodes.items() if x.inventory.devices}
-        self._ends, self._now, self._is_first_pass = ends, now, True
+        self._ends, self._now = ends, now
         self._due: list[tuple[float, int, str]] = []
         self._work_left = _MOST_WORK + _MORE_WORK_PER_NODE * len(self._rooms)
         # By a pod's terms: the nodes that admit it.
@@ -91,7 +91,7 @@ class Play:
         while (units := self._pass(units, freed)) and self._due:
             if self._has_guessed and not guesses:
                 break
-            freed, self._is_first_pass = self._end_the_next(), False
+            freed = self._end_the_next()
             for shape, terms in terms_of.items():
                 self._open[shape] |= {x.name: x for x in freed if x.name in self._admitting[terms]}
             self._work_left -= len(terms_of) + len(units)
@@ -129,7 +129,7 @@ class Play:
                 left.append(unit)
                 continue
             age_seconds = self._now - (unit[0].pod.metadata.created_at or 0)
-            if not self._is_first_pass or age_seconds < _UNTRIED_SECONDS:
+            if freed is not None or age_seconds < _UNTRIED_SECONDS:
                 for waiter, fit in zip(unit, placed, strict=True):
                     self._start(waiter, fit, [passed[0] for passed in left])
         return left

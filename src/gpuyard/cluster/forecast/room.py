@@ -4,8 +4,6 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from gpuyard.backends.kubernetes.annotations import Holding
 from gpuyard.backends.kubernetes.naming import OWN_PREFIX
 from gpuyard.clients.kube.objects import Pod
@@ -156,7 +154,6 @@ class Room:
             ]
         requests = wish.requests
         if wish.types:
-            models = {x.name for x in self._cards.inventory.walk() if wish.allows(x.vendor, x.name)}
-            requests = tuple(replace(x, models=tuple(sorted(models or [""]))) for x in requests)
+            requests = wish.among((x.vendor, x.name) for x in self._cards.inventory.walk())
         placed = place_together(self._host, uses, requests)
         return () if isinstance(placed, Refusal) else placed

@@ -172,8 +172,7 @@ def with_models(fleet: Fleet, wish: Wish, ruled_out: Collection[str] = ()) -> tu
     if not (wish.types or ruled_out):
         return wish.requests
     kinds = {(slot.device.vendor, slot.device.name) for slot in fleet.kinds if slot}
-    allowed = sorted(name for v, name in kinds if wish.allows(v, name) and name not in ruled_out)
-    return tuple(replace(each, models=tuple(allowed or [""])) for each in wish.requests)
+    return wish.among(kind for kind in kinds if kind[1] not in ruled_out)
 
 
 def largest_model(grants: Sequence[Grant], host: Host) -> str:

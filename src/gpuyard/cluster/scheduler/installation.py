@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -23,7 +24,6 @@ from gpuyard.model.errors import ClusterError
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 _LIFE, _RENEW_BEFORE = timedelta(days=3650), timedelta(days=30)
 _LOOK_SECONDS, _RETRY_SECONDS = 10, 1
-_NOT_FOUND, _CONFLICT = 404, 409
 _CERTIFICATE, _KEY = "tls.crt", "tls.key"
 
 
@@ -97,7 +97,7 @@ class Installation:
             try:
                 self._api.call("PATCH", path, change, content_type=MERGE_PATCH)
             except ClusterError as error:
-                if error.status != _CONFLICT:
+                if error.status != HTTPStatus.CONFLICT:
                     raise
         return secret.data
 
@@ -142,7 +142,7 @@ class Installation:
         try:
             self._api.get(path, Object)
         except ClusterError as error:
-            if error.status != _NOT_FOUND:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
             reference = {
                 "apiVersion": "admissionregistration.k8s.io/v1",
