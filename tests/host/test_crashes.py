@@ -191,11 +191,14 @@ def test_fifty_concurrent_runs_with_random_sigkills(cli, tmp_path, seed):
     # Until the first is under way there is nothing to interrupt but Python's start-up.
     eventually(lambda: cli.in_state("workloads/*"))
     killed, helpers_killed = set(), 0
-    while len(killed) < 15 and (alive := [n for n, run in runs.items() if run.poll() is None]):
+    while (len(killed) < 15 or not helpers_killed) and (
+        alive := [name for name, run in runs.items() if run.poll() is None]
+    ):
         time.sleep(chance.uniform(0, 0.15))
-        killed.add(name := chance.choice(alive))
-        with suppress(ProcessLookupError):
-            chance.choice([os.kill, os.killpg])(runs[name].pid, signal.SIGKILL)
+        if len(killed) < 15:
+            killed.add(name := chance.choice(alive))
+            with suppress(ProcessLookupError):
+                chance.choice([os.kill, os.killpg])(runs[name].pid, signal.SIGKILL)
         for pid in cli.helpers(chance.choice(["yard-keeper", "yard-supervisor"]))[:1]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -215,3 +215,11 @@ def test_exec_works_as_soon_as_the_command_runs(cli):
     cli("exec", "a", "touch", "go")
     run.communicate()
     assert run.returncode == 0
+
+
+def test_a_failure_is_counted_before_the_next_task_can_take_its_place(cli):
+    slow = intercepted(cli, "lifecycle.JobFiles.save_last", before="__import__('time').sleep(3)")
+    flags = "--array", "0-9%1", "--max-failures", "1"
+    slow("run", "-d", "--name", "s", *flags, "sh", "-c", "echo >> runs; exit 1")
+    cli("wait", "s", status=1)
+    assert (cli.folder / "runs").read_text() == "\n"

@@ -129,7 +129,9 @@ class Cli:
     def until(self, name, state):
         def status():
             found = [each for each in self.json("ps", "--all") if each["name"] == name]
-            return found and found[0]["state"] == state and found[0]
+            # A record says "queued" a moment before its job has a place, and so a message.
+            is_placed = found and (state != "queued" or found[0]["message"])
+            return is_placed and found[0]["state"] == state and found[0]
 
         return eventually(status)
 

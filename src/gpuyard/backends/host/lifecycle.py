@@ -268,7 +268,8 @@ def finish(job: LockedJob, end: Observation) -> None:
     before, job.record = job.record, ended
     claims.withdraw(job.lifeline.claim_fds)
     # The supervisor's next pass deletes such an entry, which spares a sweep a transaction a task.
-    if job.is_brief and job.ctx.ledger.lifelines.give_up(ended.entry.id):
+    # But a failure must be counted before the next task can have the room.
+    if job.is_brief and end.state != "failed" and job.ctx.ledger.lifelines.give_up(ended.entry.id):
         record_end()
     else:
         _release(job.ctx, before, record_end)
