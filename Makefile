@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-clients e2e e2e-engines e2e-cluster test-gpu gpu-kit soak lint bench bench-cluster bench-engines bench-queue bench-limiter bench-gpu bench-kubernetes bench-top image clean
+.PHONY: demo test test-races test-clients e2e e2e-engines e2e-cluster test-gpu gpu-kit soak lint bench bench-cluster bench-engines bench-queue bench-limiter bench-gpu bench-kubernetes bench-top image clean
 
 demo: $(VENV)/.runtime
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
@@ -12,6 +12,11 @@ demo: $(VENV)/.runtime
 test: export GPUYARD_TEST_PEER = $(abspath $(VENV)-peer)
 test: $(VENV)/.test $(VENV)-peer/.installed
 	$(BIN)/python -m pytest -m 'not e2e' -n 3 $(ARGS)
+
+# The same tests with random pauses. They mostly sleep, so more run at once.
+test-races: export PYTHONPATH = $(abspath tests/delays)
+test-races:
+	$(MAKE) test ARGS='-n 8 $(ARGS)'
 
 # Other people's programs, each at a pinned release.
 test-clients: export GPUYARD_TEST_CLIENTS = $(abspath $(VENV)-clients)
