@@ -22,7 +22,7 @@ _WORK = [
 ]
 _WHY = (
     "devices 0-3: held by pretrain-7b (ann); device 4: shared by chat-server (serving) and "
-    "embedder (serving); device 5: shared by notebook (bo); device 7: has room"
+    "embedder (serving); device 5: shared by notebook (bo); device 7: enough room"
 )
 
 

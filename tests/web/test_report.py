@@ -48,6 +48,9 @@ def test_each_format_has_the_periods_figures(books, cli):
     assert (jobs["pair"]["cards"], jobs["pair"]["peak_memory_bytes"]) == (["0", "1"], 40 << 30)
     assert (list(jobs), jobs["runs"]["ended_at"]) == (["pair", "blind", "runs"], None)
     assert "running" in cli("report", "--jobs").stdout
+    assert cli.json("report", "--user", "61001")["users"] == [first]
+    misspelt = cli("report", "--user", "uid 6102", "--format", "csv")
+    assert (rows(misspelt), "Did you mean" in misspelt.stderr) == ([], True)
 
 
 def test_dates_are_local_and_a_job_is_divided_between_its_days(books, cli):

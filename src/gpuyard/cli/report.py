@@ -5,10 +5,11 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import replace
 
 from gpuyard.cli.common import Options, say
 from gpuyard.cli.hardware import cluster_of, cluster_options
-from gpuyard.model.errors import InvalidField, InvalidInput, quote
+from gpuyard.model.errors import InvalidField, InvalidInput, quote, suggest
 from gpuyard.model.units import parse_duration
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ _EXAMPLES = "Write a time ago, such as 7d or 12h, or a local one, such as 2026-0
 @click.option(
     "--until", metavar="1d|DATE", help="The same, with all of a date's day. Default: now."
 )
+@click.option("-u", "--user", metavar="NAME", help="Only this user's, as the report names them.")
 @click.option("--jobs", "lists_jobs", is_flag=True, help="List each booking instead of each user.")
 @click.option(
     "--format",
@@ -36,7 +38,12 @@ _EXAMPLES = "Write a time ago, such as 7d or 12h, or a local one, such as 2026-0
 @cluster_options
 @click.pass_obj
 def report(
-    options: Options, since: str | None, until: str | None, lists_jobs: bool, output_format: str
+    options: Options,
+    since: str | None,
+    until: str | None,
+    user: str | None,
+    lists_jobs: bool,
+    output_format: str,
 ) -> None:
     """Sum up GPU-hours, their use and waiting time by user."""
     from gpuyard.cli import report_tables
@@ -50,6 +57,8 @@ def report(
     read = _of_cluster if options.on else _of_host
     period, is_simulated = read(options, max(since_at, 0), max(until_at, 0))
     report_tables.warn_if_forgotten(since_at, is_cluster=bool(options.on))
+    if user is not None:
+        period = _of_user(period, user)
     if output_format == "trace":
         report_tables.print_trace(period)
     elif lists_jobs:
@@ -75,6 +84,17 @@ def _of_cluster(options: Options, since: float, until: float) -> tuple["Period",
     for problem in filter(None, (*history.problems, without_history(nodes))):
         say(problem)
     return history.period(nodes, since, until), any(x.inventory.simulated for x in nodes.values())
+
+
+def _of_user(period: "Period", user: str) -> "Period":
+    """Keep one user's rows. No account is looked up, since the history outlasts accounts."""
+    names = user, f"uid {user}"
+    ended, running = (
+        [x for x in rows if x.user in names] for rows in (period.ended, period.running)
+    )
+    if not (ended or running) and (others := sorted({row.user for row in period.rows()})):
+        say(f"the period has nothing of {quote(user)}", suggest(user, others))
+    return replace(period, ended=ended, running=running)
 
 
 def _moment(text: str, option: str, now: float, *, is_end: bool = False) -> float:

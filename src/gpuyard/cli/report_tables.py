@@ -65,7 +65,7 @@ def print_users(period: Period, output_format: str, *, simulated: bool) -> None:
     notes = [f"From {span}."]
     if total.measured_gpu_hours < 0.99 * total.booked_gpu_hours:
         percent = 100 * total.measured_gpu_hours / total.booked_gpu_hours
-        notes.append(f"USED covers {percent:.0f}% of the hours. The rest is running or unmeasured.")
+        notes.append(f"Use was measured for {percent:.0f}% of these hours.")
     return print_notes(notes)
 
 

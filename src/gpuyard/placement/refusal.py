@@ -28,7 +28,7 @@ class Refusal(Struct, frozen=True, kw_only=True):
     def reasons(self) -> dict[str, str]:
         if self.is_capped or self.is_rule_alone:
             return {key: self.rule for key, _ in self._shown()}
-        suitable = Rejection("suitable" if self.permanent else "has room")
+        suitable = Rejection("suitable" if self.permanent else "enough room")
         return {key: self.rejections.get(x.device.id, suitable).reason for key, x in self._shown()}
 
     def _shown(self) -> Iterator[tuple[str, Slot]]:
