@@ -6,7 +6,6 @@ tenths of a second apart. A test's own process pauses before each command and ea
 
 import os
 import random
-import sqlite3
 import sys
 import time
 
@@ -16,7 +15,7 @@ _OF_PROGRAMS = {
     *("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "fcntl.flock"),
     *("os.kill", "os.killpg", "os.fork", "os.exec", "os.posix_spawn", "sqlite3.connect"),
 }
-_random, _connect = random.SystemRandom(), sqlite3.connect
+_random = random.SystemRandom()
 
 
 def _pause(longest_seconds, chance=_CHANCE):
@@ -29,15 +28,15 @@ def _on_event(name, arguments):
         if name in _OF_TESTS:
             _pause(2)
     elif name in _OF_PROGRAMS or (name == "open" and arguments[2] & os.O_ACCMODE):
+        if name == "sqlite3.connect":  # Not at the start, since a test checks what is imported.
+            sys.modules["sqlite3"].connect = _connect_with_pauses
         _pause(0.5)
 
 
 def _connect_with_pauses(*arguments, **options):
-    connection = _connect(*arguments, **options)
-    if "_pytest" not in sys.modules:
-        connection.set_trace_callback(lambda sql: sql == "COMMIT" and _pause(0.5, 3 * _CHANCE))
+    connection = sys.modules["_sqlite3"].connect(*arguments, **options)
+    connection.set_trace_callback(lambda sql: sql == "COMMIT" and _pause(0.5, 3 * _CHANCE))
     return connection
 
 
 sys.addaudithook(_on_event)
-sqlite3.connect = _connect_with_pauses

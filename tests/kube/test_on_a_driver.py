@@ -42,7 +42,9 @@ def set_readings(kube):
         os.mknod(path, stat.S_IFCHR | 0o660, os.makedev(1, 3))
     (root / "proc").symlink_to("/proc")
     try:
-        kube.upgrade(VALUES | {"agent": {"driverRoot": DRIVER_ROOT}})
+        # Its ledger would otherwise stay beside the simulated one, which alone later agents clear.
+        agent = {"driverRoot": DRIVER_ROOT, "stateFolder": f"{DRIVER_ROOT}/state"}
+        kube.upgrade(VALUES | {"agent": agent})
         eventually(lambda: not kube.published(NODE, "devices").get("simulated"))
         kube.until_served([NODE])
         yield write
