@@ -3,14 +3,12 @@
 import os
 import signal
 import sys
-import time
 
 import pytest
 
-from gpuyard.inputs.settings import load_settings
-from gpuyard.ledger.periods import read_period
-from gpuyard.node.context import NodeContext
+from gpuyard.backends.host.scheduler import schedule_pass
 from tests.support.cli import UNTIL_FILE, Cli, eventually, is_running, parents_of
+from tests.web.ledgers import Books
 
 # Runs the command line, with a line of Python before or after a function of its life cycle.
 _PROGRAM = """
@@ -196,14 +194,14 @@ def test_a_program_whose_session_has_changed_still_gets_its_queued_job_started(c
 
 
 def test_once_a_wait_has_returned_the_ledger_has_the_end_too(cli, yard):
+    books = Books()
     slow = intercepted(cli, "lifecycle.JobFiles.save_last", after="__import__('time').sleep(2)")
     slow.hold("a", "--gpus", "8")
     (cli.folder / "a.done").touch()
     job = yard.job("a")
     eventually(lambda: job.status().ended)
     assert job.wait() == 0
-    ctx = NodeContext(load_settings(None, simulate="dgx-h100"))
-    period = read_period(ctx.folder, 0, time.time())
+    period = books.period()
     assert ([row.name for row in period.ended], period.running) == (["a"], [])
 
 
@@ -223,3 +221,24 @@ def test_a_failure_is_counted_before_the_next_task_can_take_its_place(cli):
     slow("run", "-d", "--name", "s", *flags, "sh", "-c", "echo >> runs; exit 1")
     cli("wait", "s", status=1)
     assert (cli.folder / "runs").read_text() == "\n"
+
+
+def test_a_job_that_is_in_the_queue_is_not_reported_as_failed_for_want_of_a_supervisor(cli):
+    cli.hold("all", "--gpus", "all")
+    hindered = intercepted(cli, "lifecycle.daemon._fork", before="raise OSError(11, 'no process')")
+    said = hindered("run", "-d", "--name", "next", "true").stderr
+    assert "next waits for your next gpuyard command: cannot start a supervisor" in said
+    cli.finish("all")
+    cli("wait", "next")
+
+
+def test_a_waiter_that_has_waited_long_for_the_ledger_takes_its_turn_once_it_has_it(cli):
+    ctx = (books := Books()).ctx
+    with ctx.ledger.transaction() as ledger:
+        ledger.put(waiter := books.entry(0, "next", 1))
+    name = waiter.holder.lifeline
+    assert ctx.ledger.lifelines.wake(name)
+    os.utime(f"{ctx.ledger.lifelines.path}/{name}", (0, 0))
+    assert ctx.ledger.read().queue() == []
+    (booking,) = schedule_pass(ctx, ctx.inventory(), own=waiter).bookings
+    booking.lifeline.close()

@@ -31,10 +31,13 @@ class View:
     """The entries that are not dead, at one moment.
 
     Unless it was read whole, it has only the head of each line of waiters, but every booking.
+    `reader` is the lifeline of whoever reads it, who is not stuck however long they have waited.
     """
 
-    def __init__(self, stored: Iterable[Entry], lifelines: Lifelines, claims: Claims) -> None:
-        self._lifelines, self._claims = lifelines, claims
+    def __init__(
+        self, stored: Iterable[Entry], lifelines: Lifelines, claims: Claims, reader: str = ""
+    ) -> None:
+        self._lifelines, self._claims, self._reader = lifelines, claims, reader
         # One supervisor's lifeline can stand for a thousand entries.
         self.is_held, self._is_stuck = cache(lifelines.is_held), cache(lifelines.is_stuck)
         self.entries: dict[str, Entry] = {}
@@ -49,6 +52,7 @@ class View:
         verdict = judge(entry, is_held)
         # A placeholder never takes its turn, so it never answers.
         is_expected = entry.waiting and not entry.is_placeholder
+        is_expected &= entry.holder.lifeline != self._reader
         if is_expected and verdict.state == "held" and self._is_stuck(entry.holder.lifeline):
             verdict = Verdict("away")
         if verdict.state != "dead":
@@ -87,9 +91,11 @@ class View:
 class Transaction(View):
     """A view that nobody else can change, with the means to change it."""
 
-    def __init__(self, table: Table, lifelines: Lifelines, claims: Claims, *, whole: bool) -> None:
+    def __init__(
+        self, table: Table, lifelines: Lifelines, claims: Claims, *, whole: bool, reader: str
+    ) -> None:
         self._stored = {x.id: x for x in (table.everything() if whole else table.front())}
-        super().__init__(self._stored.values(), lifelines, claims)
+        super().__init__(self._stored.values(), lifelines, claims, reader)
         self._table, self.standings = table, table.standings()
         self.changed = False
         for entry in self.dead:
@@ -230,9 +236,11 @@ class Ledger:
             return table.waiting_names(uid)
 
     @contextmanager
-    def transaction(self, *, whole: bool = False) -> Iterator[Transaction]:
+    def transaction(self, *, whole: bool = False, reader: str = "") -> Iterator[Transaction]:
         with open_table(self._folder, write=True) as table:
-            transaction = Transaction(table, self.lifelines, self.claims, whole=whole)
+            transaction = Transaction(
+                table, self.lifelines, self.claims, whole=whole, reader=reader
+            )
             yield transaction
         if transaction.changed:
             # The first waiter watches over the queue, and the second over the first.

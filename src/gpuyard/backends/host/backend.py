@@ -25,7 +25,7 @@ from gpuyard.backends.interface import (
 )
 from gpuyard.ledger.ledger import Transaction
 from gpuyard.ledger.lifelines import Lifeline
-from gpuyard.model.errors import InvalidField
+from gpuyard.model.errors import GpuyardError, InvalidField
 from gpuyard.model.statuses import Status
 from gpuyard.model.text import to_json
 from gpuyard.model.units import MIB, format_bytes
@@ -167,7 +167,7 @@ def _start(ctx: NodeContext, prepared: Prepared, report: Report, *, no_wait: boo
     try:
         if not job.record.detached:
             return _run_in_foreground(job, prepared, report, on_queued, no_wait=no_wait)
-        if queued := _submit(job, prepared, no_wait=no_wait):
+        if queued := _submit(job, prepared, report, no_wait=no_wait):
             on_queued(queued)
         elif job.record.ended:
             report.note(f"{job.files.name} has ended: {job.record.message}")
@@ -203,7 +203,7 @@ def _read_stdin() -> bytes:
     return data
 
 
-def _submit(job: LockedJob, prepared: Prepared, *, no_wait: bool) -> Queued | None:
+def _submit(job: LockedJob, prepared: Prepared, report: Report, *, no_wait: bool) -> Queued | None:
     """Start a detached job now, or leave it to the supervisor and return why it waits."""
     ctx = job.ctx
     taken: list[Lifeline] = []
@@ -234,10 +234,13 @@ def _submit(job: LockedJob, prepared: Prepared, *, no_wait: bool) -> Queued | No
         launch.hand_over(job)
         return None
     job.files.unlock()
-    if taken:
-        daemon.start(ctx, "supervisor", taken[0])
-    else:
-        daemon.ensure(ctx, "supervisor")
+    try:
+        if taken:
+            daemon.start(ctx, "supervisor", taken[0])
+        else:
+            daemon.ensure(ctx, "supervisor")
+    except GpuyardError as error:  # It is in the queue, so to fail now would have it run twice.
+        report.warning(f"{job.files.name} waits for your next gpuyard command: {error.cause}")
     return result.queued
 
 

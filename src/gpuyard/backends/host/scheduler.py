@@ -166,7 +166,7 @@ def _schedule_pass(
     bookings: list[Booking] = []
     behind: dict[str, int] | None = None
     with ExitStack() as undo:
-        with ctx.ledger.transaction() as ledger:
+        with ctx.ledger.transaction(reader=waiter) as ledger:
             arriving = own if own and not ledger.get(own.id) else None
             expansions = {} if own else _expansions(ctx, ledger, waiter)
             decided = preview(ctx, ledger, ctx.cordons.shown_on(inventory), arriving)
