@@ -212,7 +212,7 @@ def test_killing_the_keeper_harms_nothing(cli):
     process, pid = start_with_pid(cli, "trap 'exit 9' USR1; while :; do sleep 0.05; done")
     os.kill(keeper_of(pid), signal.SIGKILL)
     eventually(lambda: parent_of(pid) == process.pid)
-    assert cli.states() == {"job": "running"}
+    assert cli.until("job", "running")["pid"] == pid
     process.send_signal(signal.SIGUSR1)
     assert process.wait() == 9
     assert cli.json("get", "job")["exit_code"] == 9

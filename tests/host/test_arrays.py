@@ -179,8 +179,8 @@ def test_an_array_pauses_while_its_folder_is_missing_and_tells_of_a_changed_scri
     folder.rmdir()
     script.write_text("true; true")
     cli.finish("first")
-    eventually(lambda: cli.json("get", "s")["reason"] == "postponed")
-    assert "work" in cli.json("get", "s")["message"]
+    status = eventually(lambda: (found := cli.json("get", "s"))["reason"] == "postponed" and found)
+    assert "work" in status["message"]
     assert len(cli.json("ps", "--tasks", "s")) <= 16
     folder.mkdir()
     cli("wait", "s")
