@@ -126,8 +126,8 @@ def test_a_shutdown_starts_nothing_and_each_boot_resumes_every_members_work(serv
             "shutdown",
             143,
         )
-    status = server.member("alice").json("get", "serve")
-    assert (status["state"], status["attempt"], status["restarts"]) == ("running", 3, 0)
+    status = server.member("alice").until("serve", "running")
+    assert (status["attempt"], status["restarts"]) == (3, 0)
     assert server.root("systemctl", "is-system-running") == "running\n"
 
 
