@@ -164,7 +164,8 @@ def check_the_autoscaler_sees_a_full_node(kube):
     kube.http.post(path, json={"metadata": {"name": name}, "value": 10}).raise_for_status()
     kube.create(pod("high", node="node2", mem=100, spec={"priorityClassName": name}))
     kube.running("high")
-    assert len(kube.pods(fieldSelector="spec.nodeName=node2")) == 2
+    # The victim has ended by now, but its object may not have gone yet.
+    assert len(kube.pods(fieldSelector="spec.nodeName=node2,status.phase=Running")) == 2
 
 
 def test_an_upgrade_a_move_node_by_node_and_an_uninstall(installed, released_chart, request):

@@ -49,3 +49,5 @@ for _ in range(STEPS):
 report(slope=model.weight.item())
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
+# The model keeps gloo's threads alive, and one that wakes while Python exits aborts the process.
+os._exit(0)
